@@ -1,0 +1,1 @@
+"""Drop-in PyTorch layers for crop disease and weed imagery."""

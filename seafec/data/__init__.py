@@ -1,0 +1,1 @@
+"""Reading labels and splitting folders, for the adapters and examples."""

@@ -1,0 +1,1 @@
+"""Adapters for host frameworks. Import the one that you use."""

@@ -1,0 +1,1 @@
+"""One `nn.Module` per file."""
