@@ -1,0 +1,32 @@
+"""MSEA-Net's plain block: a convolution, an instance norm and a leaky ReLU."""
+
+from typing import Any
+
+import torch
+import torch.fx
+from torch import Tensor, nn
+
+
+@torch.fx.wrap
+def instance_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+    if x.dim() == 3:
+        return instance_norm(x[None], weight, bias, eps)[0]
+    return torch.instance_norm(x, weight, bias, None, None, True, 0.0, eps, torch.backends.cudnn.enabled)
+
+
+class InstanceNorm(nn.InstanceNorm2d):
+    """An affine instance norm that takes a one-pixel map too, and returns its bias there."""
+
+    def __init__(self, channels: int, **factory: Any) -> None:
+        super().__init__(channels, affine=True, **factory)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return instance_norm(x, self.weight, self.bias, self.eps)
+
+
+def conv_block(in_channels: int, out_channels: int, kernel_size: int = 3, **factory: Any) -> nn.Sequential:
+    return nn.Sequential(
+        nn.Conv2d(in_channels, out_channels, kernel_size, padding=kernel_size // 2, bias=False, **factory),
+        InstanceNorm(out_channels, **factory),
+        nn.LeakyReLU(),
+    )

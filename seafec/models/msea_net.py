@@ -1,0 +1,69 @@
+"""MSEA-Net, a light U-Net for weeds in drone imagery."""
+
+from typing import Any
+
+import torch
+import torch.fx
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from seafec.layers.conv_block import conv_block
+from seafec.layers.eeba import EEBA
+from seafec.layers.msca import MSCA
+
+WIDTHS = (32, 64, 128, 256, 512)
+STRIDE = 2 ** len(WIDTHS)
+
+
+@torch.fx.wrap
+def pad_to_stride(x: Tensor) -> Tensor:
+    """Repeats the last row and column until both sides can be halved at every stage."""
+    below, right = ((side + STRIDE - 1) // STRIDE * STRIDE - side for side in x.shape[-2:])
+    return F.pad(x, (0, right, 0, below), mode="replicate")
+
+
+class MSEANet(nn.Module):
+    """A five-stage U-Net of MSCA blocks, with EEBA at the bottleneck.
+
+    (B, in_channels, H, W) -> logits (B, num_classes, H, W), for any H and W. The three flags are the paper's
+    ablations: a 3x3 convolution block stands in for MSCA, and a max-pool for EEBA.
+    """
+
+    def __init__(
+        self,
+        num_classes: int,
+        in_channels: int = 3,
+        *,
+        msca_encoder: bool = True,
+        msca_decoder: bool = True,
+        eeba: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        if num_classes < 1 or in_channels < 1:
+            raise ValueError(f"num_classes and in_channels must be positive, not {num_classes} and {in_channels}")
+        factory: dict[str, Any] = {"device": device, "dtype": dtype}
+        self.num_classes, self.in_channels = num_classes, in_channels
+        down, up = (MSCA if flag else conv_block for flag in (msca_encoder, msca_decoder))
+        deepest, back = WIDTHS[-1], WIDTHS[::-1]
+        self.encoder = nn.ModuleList(
+            down(i, o, **factory) for i, o in zip((in_channels, *WIDTHS), WIDTHS, strict=False)
+        )
+        self.bottleneck = EEBA(deepest, **factory) if eeba else nn.MaxPool2d(2)
+        self.upsample = nn.ModuleList(
+            nn.ConvTranspose2d(i, o, 2, 2, **factory) for i, o in zip((deepest, *back), back, strict=False)
+        )
+        self.decoder = nn.ModuleList(up(2 * width, width, **factory) for width in back)
+        self.head = nn.Conv2d(WIDTHS[0], num_classes, 1, **factory)
+
+    def forward(self, image: Tensor) -> Tensor:
+        x = pad_to_stride(image)
+        skips: list[Tensor] = []
+        for stage in self.encoder:
+            x = stage(F.max_pool2d(x, 2) if skips else x)
+            skips.append(x)
+        x = self.bottleneck(x)
+        for upsample, stage in zip(self.upsample, self.decoder, strict=True):
+            x = stage(torch.cat([upsample(x), skips.pop()], -3))
+        return self.head(x).narrow(-2, 0, image.size(-2)).narrow(-1, 0, image.size(-1)).contiguous()
