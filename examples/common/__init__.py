@@ -1,0 +1,1 @@
+"""What the example scripts share: flags, variants, the sweep, costs and the comparison."""

@@ -1,0 +1,89 @@
+"""Seeded splits and folds, balanced by class or kept apart by group."""
+
+import random
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+Keys = Sequence[Hashable] | None
+
+
+class Split(NamedTuple):
+    """Sorted indices into the caller's items."""
+
+    train: list[int]
+    val: list[int]
+    test: list[int]
+
+
+def split(
+    count: int, seed: int, ratios: Sequence[float] = (7, 2, 1), *, labels: Keys = None, groups: Keys = None
+) -> Split:
+    """Split `count` items by `ratios` (train, val, test). Only a part whose ratio is 0 is empty.
+
+    With `labels`, each class is split in those ratios, and always reaches the training part.
+    With `groups`, items of one group (a source photo, a video) stay together.
+    """
+    return Split(*_deal(range(count), seed, ratios, labels, groups))
+
+
+def k_folds(
+    count: int, seed: int, k: int, *, labels: Keys = None, groups: Keys = None, val: float = 0.2
+) -> list[Split]:
+    """`k` splits whose test parts hold every item once. A share `val` of the remainder validates."""
+    if k < 2:
+        raise ValueError(f"Cross-validation needs at least 2 folds, not {k}.")
+    splits = []
+    for test in _deal(range(count), seed, [1] * k, labels, groups, first_needs_every_label=False):
+        rest = sorted(set(range(count)) - set(test))
+        train, validation = _deal(rest, seed, (1 - val, val), labels, groups)
+        splits.append(Split(train, validation, test))
+    return splits
+
+
+def _deal(
+    items: Sequence[int],
+    seed: int,
+    ratios: Sequence[float],
+    labels: Keys,
+    groups: Keys,
+    first_needs_every_label: bool = True,
+) -> list[list[int]]:
+    """Hand each group, in random order, to the part that is furthest short of its share."""
+    if min(ratios) < 0 or ratios[0] <= 0:
+        raise ValueError(f"The training share must be positive and no share negative, but they are {tuple(ratios)}.")
+    members = defaultdict(list)
+    for item in items:
+        members[item if groups is None else groups[item]].append(item)
+    wanted = [part for part, ratio in enumerate(ratios) if ratio > 0]
+    if len(members) < len(wanted):
+        unit = "images" if groups is None else "groups of images"
+        raise ValueError(f"Too few {unit}: {len(members)} cannot be split into {len(wanted)} parts.")
+
+    units = list(members.values())
+    random.Random(seed).shuffle(units)
+    by_label = defaultdict(list)
+    for group in units:
+        by_label[None if labels is None else labels[group[0]]].append(group)
+
+    shares = [ratio / sum(ratios) for ratio in ratios]
+    parts: list[list[int]] = [[] for _ in ratios]
+    left, dealt = len(units), 0
+    for label_units in by_label.values():
+        size, held = sum(map(len, label_units)), [0] * len(ratios)
+        dealt += size
+        for group in label_units:
+            empty = [part for part in wanted if not parts[part]]
+            if left == len(empty):
+                choices = empty
+            elif first_needs_every_label and not held[0]:
+                choices = [0]
+            else:
+                # Fill each part's whole share of this class first; the totals then settle the rounding.
+                choices = [p for p in wanted if held[p] + 1 <= shares[p] * size + 1e-9]
+                choices = choices or [p for p in wanted if held[p] < shares[p] * size]
+            part = max(choices, key=lambda p: shares[p] * dealt - len(parts[p]))
+            parts[part] += group
+            held[part] += len(group)
+            left -= 1
+    return [sorted(part) for part in parts]
