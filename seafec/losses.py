@@ -35,7 +35,8 @@ def dice_focal_loss(
 
     p, truth = log_p[:, 1:].exp() * labelled, truth[:, 1:]
     overlap, total = (p * truth).sum((0, 2)), (p + truth).sum((0, 2))
-    dice = 1 - ((2 * overlap + smooth) / (total + smooth)).mean()
+    scored = classes[1:, 0] != ignore_index
+    dice = ((1 - (2 * overlap + smooth) / (total + smooth)) * scored).sum() / scored.sum().clamp_min(1)
     return dice_weight * dice + (1 - dice_weight) * focal
 
 

@@ -16,10 +16,22 @@ STRIDE = 2 ** len(WIDTHS)
 
 
 @torch.fx.wrap
-def pad_to_stride(x: Tensor) -> Tensor:
+def pad_to_stride(x: Tensor, bands: int) -> Tensor:
     """Repeats the last row and column until both sides can be halved at every stage."""
+    if not torch.jit.is_tracing() and (x.dim() not in (3, 4) or x.shape[-3] != bands):
+        raise ValueError(f"MSEANet expects images of {bands} bands, as (B, {bands}, H, W); got {tuple(x.shape)}")
     below, right = ((side + STRIDE - 1) // STRIDE * STRIDE - side for side in x.shape[-2:])
     return F.pad(x, (0, right, 0, below), mode="replicate")
+
+
+@torch.fx.wrap
+def crop_like(x: Tensor, image: Tensor) -> Tensor:
+    if not (torch.jit.is_tracing() or torch.compiler.is_compiling()):
+        return x[..., : image.shape[-2], : image.shape[-1]].contiguous()
+    # A slice would tie an exported graph to whether its example needed padding.
+    for dim in (-2, -1):
+        x = x.index_select(dim, torch.arange(image.size(dim), device=x.device))
+    return x
 
 
 class MSEANet(nn.Module):
@@ -58,7 +70,7 @@ class MSEANet(nn.Module):
         self.head = nn.Conv2d(WIDTHS[0], num_classes, 1, **factory)
 
     def forward(self, image: Tensor) -> Tensor:
-        x = pad_to_stride(image)
+        x = pad_to_stride(image, self.in_channels)
         skips: list[Tensor] = []
         for stage in self.encoder:
             x = stage(F.max_pool2d(x, 2) if skips else x)
@@ -66,4 +78,4 @@ class MSEANet(nn.Module):
         x = self.bottleneck(x)
         for upsample, stage in zip(self.upsample, self.decoder, strict=True):
             x = stage(torch.cat([upsample(x), skips.pop()], -3))
-        return self.head(x).narrow(-2, 0, image.size(-2)).narrow(-1, 0, image.size(-1)).contiguous()
+        return crop_like(self.head(x), image)
