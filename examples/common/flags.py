@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import re
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -28,6 +29,16 @@ def number(kind: type, low: float, high: float = math.inf, *, exclusive: bool = 
     return parse
 
 
+def device(text: str) -> str:
+    """An argparse type for a device that this machine has, or Ultralytics' list of GPUs."""
+    if not re.fullmatch(r"\d+(,\d+)*", text):
+        try:
+            torch.empty(0, device=text)
+        except (RuntimeError, AssertionError, ImportError) as error:
+            raise argparse.ArgumentTypeError(f"{text} cannot be used: {str(error).splitlines()[0]}") from error
+    return text
+
+
 count = number(int, 1)
 positive = number(float, 0, exclusive=True)
 
@@ -48,7 +59,7 @@ def make_parser(
     add("--image-size", type=count, help="side in pixels")
     add("--batch-size", type=count, help="images in a step, over all processes")
     add("--lr", type=positive, help="learning rate")
-    add("--device", default="cuda" if torch.cuda.is_available() else "cpu", help="cpu, cuda, cuda:1...")
+    add("--device", type=device, default="cuda" if torch.cuda.is_available() else "cpu", help="cpu, cuda, cuda:1...")
     add("--workers", type=number(int, 0), default=2, help="processes that load data")
     add = parser.add_argument_group("the layers").add_argument
     add("--scales", nargs="+", type=count, default=[3, 5, 7], help="MEFE's pooling windows")

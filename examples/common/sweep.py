@@ -110,6 +110,7 @@ def _claim(run: Run, lock: BaseFileLock, settings: dict[str, Any], wait: bool) -
 def _record(run: Run, columns: Mapping[str, float], settings: dict[str, Any]) -> None:
     row = {"variant": run.variant, "seed": run.seed, **({} if run.fold is None else {"fold": run.fold}), **columns}
     with _table_lock(run.out):
+        _finished_rows(run.out, settings)  # a sweep with other settings may have finished a run meanwhile
         _write_whole(run.result, json.dumps({"row": row, "settings": settings}, indent=2, default=float))
         _write_table(run.out, settings)
 

@@ -34,7 +34,7 @@ def k_folds(
     if k < 2:
         raise ValueError(f"Cross-validation needs at least 2 folds, not {k}.")
     splits = []
-    for test in _deal(range(count), seed, [1] * k, labels, groups, first_needs_every_label=False):
+    for test in _deal(range(count), seed, [1] * k, labels, groups, folds=True):
         rest = sorted(set(range(count)) - set(test))
         train, validation = _deal(rest, seed, (1 - val, val), labels, groups)
         splits.append(Split(train, validation, test))
@@ -47,7 +47,7 @@ def _deal(
     ratios: Sequence[float],
     labels: Keys,
     groups: Keys,
-    first_needs_every_label: bool = True,
+    folds: bool = False,
 ) -> list[list[int]]:
     """Hand each group, in random order, to the part that is furthest short of its share."""
     if min(ratios) < 0 or ratios[0] <= 0:
@@ -56,9 +56,10 @@ def _deal(
     for item in items:
         members[item if groups is None else groups[item]].append(item)
     wanted = [part for part, ratio in enumerate(ratios) if ratio > 0]
-    if len(members) < len(wanted):
+    needed = (4 if len(ratios) == 2 else len(ratios)) if folds else len(wanted)
+    if len(members) < needed:
         unit = "images" if groups is None else "groups of images"
-        raise ValueError(f"Too few {unit}: {len(members)} cannot be split into {len(wanted)} parts.")
+        raise ValueError(f"Too few {unit}: this split needs {needed}, and there are {len(members)}.")
 
     units = list(members.values())
     random.Random(seed).shuffle(units)
@@ -69,21 +70,24 @@ def _deal(
     shares = [ratio / sum(ratios) for ratio in ratios]
     parts: list[list[int]] = [[] for _ in ratios]
     left, dealt = len(units), 0
-    for label_units in by_label.values():
+    room = [len(units) - 2 if folds else len(units)] * len(ratios)  # a fold leaves a group each to train and validate
+    for label_units in sorted(by_label.values(), key=len):  # rare classes first, while every part has room
         size, held = sum(map(len, label_units)), [0] * len(ratios)
         dealt += size
         for group in label_units:
             empty = [part for part in wanted if not parts[part]]
             if left == len(empty):
                 choices = empty
-            elif first_needs_every_label and not held[0]:
+            elif not folds and not held[0]:
                 choices = [0]
             else:
                 # Fill each part's whole share of this class first; the totals then settle the rounding.
                 choices = [p for p in wanted if held[p] + 1 <= shares[p] * size + 1e-9]
                 choices = choices or [p for p in wanted if held[p] < shares[p] * size]
+            choices = [p for p in choices if room[p]] or [p for p in wanted if room[p]]
             part = max(choices, key=lambda p: shares[p] * dealt - len(parts[p]))
             parts[part] += group
             held[part] += len(group)
+            room[part] -= 1
             left -= 1
     return [sorted(part) for part in parts]

@@ -1,0 +1,94 @@
+"""Read a folder of classes, with or without train, val and test folders."""
+
+import os
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+from seafec.data.images import list_images
+from seafec.data.splits import Split, k_folds, split
+
+PART_NAMES = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+
+
+@dataclass(frozen=True)
+class ClassFolders:
+    """Photos and their labels. `given` is the split that the folders make, and `left_out` the photos in no class."""
+
+    classes: list[str]
+    paths: list[Path]
+    labels: list[int]
+    given: Split | None
+    left_out: list[Path]
+
+    def split(self, seed: int, folds: int | None = None, fold: int | None = None) -> Split:
+        """The folders' own split, with any missing part drawn from `train`. Without one, 7:2:1 or a fold."""
+        if self.given is None:
+            if folds:
+                return k_folds(len(self.paths), seed, folds, labels=self.labels)[fold or 0]
+            return split(len(self.paths), seed, labels=self.labels)
+        if folds:
+            raise ValueError(
+                "Cross-validation would mix the train folder with the others. Name the train folder alone."
+            )
+        train, val, test = self.given
+        if val and test:
+            return self.given
+        # A lone held-out folder gives the final score, whatever its name.
+        drawn = split(len(train), seed, (8, 2, 0), labels=[self.labels[index] for index in train])
+        return Split([train[index] for index in drawn.train], [train[index] for index in drawn.val], val or test)
+
+    def __str__(self) -> str:
+        counts = Counter(self.labels)
+        lines = [f"{len(self.paths)} photos in {len(self.classes)} classes"]
+        lines += [f"{counts[label]:>7}  {name}" for label, name in enumerate(self.classes)]
+        if self.given and not (self.given.val and self.given.test):
+            lines.append("The one held-out folder gives the final score, and a fifth of the train folder validates.")
+        if self.left_out:
+            lines.append(
+                f"Left out {len(self.left_out)} photos that are in no class folder, such as {self.left_out[0]}"
+            )
+        return "\n".join(lines)
+
+
+def read_class_folders(folder: str | os.PathLike[str]) -> ClassFolders:
+    """Find photos laid out as `class/`, `part/class/` or `class/part/`, perhaps inside a wrapping folder."""
+    images = list_images(folder)
+    if not images:
+        raise ValueError(f"{folder} holds no photos.")
+    folders = {path: path.parent.relative_to(folder).parts for path in images}
+    while len({names[0] for names in folders.values() if names}) == 1 and any(len(n) > 1 for n in folders.values()):
+        folders = {path: names[1:] for path, names in folders.items()}
+
+    found = _parts_and_classes(folders)
+    classes = sorted({name for part, name in found.values() if part == "train"})
+    for path, (part, name) in found.items():
+        if name not in classes:
+            raise ValueError(f"The class {name!r} has {part} photos but none to train on: {path.parent}")
+    if len(classes) < 2:
+        raise ValueError(f"{folder} needs a folder of photos for each of at least two classes, and has {classes}.")
+
+    parts = [part for part, _ in found.values()]
+    given = Split(*([index for index, part in enumerate(parts) if part == wanted] for wanted in Split._fields))
+    return ClassFolders(
+        classes,
+        paths=list(found),
+        labels=[classes.index(name) for _, name in found.values()],
+        given=given if given.val or given.test else None,
+        left_out=[path for path in images if path not in found],
+    )
+
+
+def _parts_and_classes(folders: dict[Path, tuple[str, ...]]) -> dict[Path, tuple[str, str]]:
+    for level in (0, 1):
+        parts = {path: PART_NAMES.get(names[level].casefold()) for path, names in folders.items() if len(names) > 1}
+        if any(parts.values()):
+            return {path: (part, folders[path][1 - level]) for path, part in parts.items() if part}
+    found = {path: ("train", names[0]) for path, names in folders.items() if names}
+    if misread := sorted({name for _, name in found.values() if name.casefold() in PART_NAMES}):
+        raise ValueError(f"The photos in {misread} are in no class. Put them in one folder for each class.")
+    return found

@@ -1,0 +1,130 @@
+import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import stats
+
+from common import compare
+from common.flags import make_parser, run_script
+from common.sweep import sweep
+
+COST = {"parameters": 1e6, "gmacs": 1.0, "ms_per_image": 2.0}
+
+
+@pytest.fixture
+def start(tmp_path, monkeypatch):
+    """Runs a sweep whose training only notes its run."""
+    monkeypatch.setattr(compare, "plot_comparison", lambda *_: None)
+    (tmp_path / "data").mkdir()
+    for name in "ab":
+        (tmp_path / "data" / name).write_text(name)
+
+    def start(flags, during=lambda run: None, data="data"):
+        args = make_parser("", epochs=1, out=tmp_path / "out").parse_args(flags.split())
+        trained = []
+
+        def train(run):
+            assert not any(run.folder.iterdir())
+            (run.folder / "log").touch()
+            during(run)
+            trained.append(run.name)
+            return {"accuracy": 80 + run.seed, **COST}
+
+        sweep(args, train, data=list((tmp_path / data).iterdir()), metrics=["accuracy"])
+        return trained
+
+    return start
+
+
+def test_an_interrupted_sweep_continues(start, tmp_path):
+    def interrupt(run):
+        if run.name == "seafec-seed1":
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        start("--seeds 0 1", interrupt)
+    assert len(pd.read_csv(tmp_path / "out/results.csv")) == 3
+    assert start("--seeds 0 1 1 2 --workers 0") == ["seafec-seed1", "stock-seed2", "seafec-seed2"]
+    assert pd.read_csv(tmp_path / "out/results.csv")["accuracy"].tolist() == [80, 80, 81, 81, 82, 82]
+
+
+@pytest.mark.parametrize("flags", ["--epochs 2", "--scales 1 3", "--val-only", "--folds 2", "--seeds 7 --alpha 0.1"])
+def test_other_settings_are_refused_and_nothing_is_lost(start, tmp_path, flags):
+    start("")
+    before = (tmp_path / "out/results.csv").read_text()
+    with pytest.raises(ValueError, match=r"other settings .* was .* and is now"):
+        start(flags, lambda run: pytest.fail("trained"))
+    assert (tmp_path / "out/results.csv").read_text() == before
+
+
+def test_data_counts_by_content_and_not_by_place(start, tmp_path):
+    start("")
+    shutil.copytree(tmp_path / "data", tmp_path / "moved")
+    assert start("", data="moved") == []
+    (tmp_path / "moved/a").write_text("z")
+    with pytest.raises(ValueError, match="data's fingerprint"):
+        start("", data="moved")
+
+
+def test_simultaneous_sweeps_share_the_runs(start, tmp_path):
+    both_training = threading.Barrier(2, timeout=60)
+    with ThreadPoolExecutor() as pool:
+        jobs = [pool.submit(start, "--seeds 0 1 --folds 2", lambda run: both_training.wait()) for _ in range(2)]
+    first, second = (job.result() for job in jobs)
+    assert len(first) == len(second) == 4
+    assert len({*first, *second}) == len(pd.read_csv(tmp_path / "out/results.csv")) == 8
+
+
+def test_simultaneous_sweeps_with_other_settings_leave_a_usable_folder(start, tmp_path):
+    with pytest.raises(ValueError, match="other settings"):
+        start("--variants stock", lambda run: start("--variants seafec --epochs 2"))
+    assert start("--epochs 2") == ["stock-seed42"]
+
+
+def table(stock, other):
+    runs = {"stock": stock, "seafec": other}
+    return pd.DataFrame({"variant": v, "seed": seed, "score": s} for v in runs for seed, s in enumerate(runs[v]))
+
+
+@pytest.mark.filterwarnings("ignore:Precision loss")
+@given(st.lists(st.tuples(st.integers(0, 100), st.integers(0, 100)), min_size=2, max_size=8))
+def test_the_interval_is_scipys_paired_one(pairs):
+    stock, other = zip(*pairs, strict=True)
+    row = compare.compare(table(stock, other).sample(frac=1, random_state=0), "score", "stock").iloc[1]
+    assert (row.low, row.high) == pytest.approx(tuple(stats.ttest_rel(other, stock).confidence_interval()))
+
+
+@pytest.mark.parametrize(
+    ("other", "verdict"),
+    [
+        ([51, 71.1, 90.9], "better"),
+        ([49, 69.1, 88.9], "worse"),
+        ([55, 69, 92], "no difference was shown"),
+        ([99], "too few seeds to tell"),
+    ],
+)
+def test_verdicts(other, verdict):
+    assert verdict in compare.format_comparison(compare.compare(table([50, 70, 90], other), "score", "stock"))
+
+
+def test_folds_of_several_seeds_are_not_counted_as_independent():
+    results = pd.concat(table([50, 60], [51 + fold, 63 + fold]).assign(fold=fold) for fold in range(3))
+    row = compare.compare(results, "score", "stock").iloc[1]
+    assert (row.pairs, row.difference, row.verdict) == (2, 3, "no difference was shown")
+    assert compare.compare(results[results.seed == 0], "score", "stock").iloc[1].pairs == 3
+
+
+@pytest.mark.parametrize("flags", ["--alpha 1", "--epochs 0", "--lr nan", "--folds 1", "--scales x", "--device gpu"])
+def test_bad_flags_are_named(flags, capsys):
+    with pytest.raises(SystemExit):
+        make_parser("").parse_args(flags.split())
+    assert f"argument {flags.split()[0]}" in capsys.readouterr().err
+
+
+def test_bad_input_ends_a_script_with_one_line(tmp_path):
+    with pytest.raises(SystemExit, match=r"^error: .*missing"):
+        run_script((tmp_path / "missing").read_text)
