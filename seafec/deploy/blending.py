@@ -1,12 +1,13 @@
 """Lay overlapping tiles over an image and blend their logits, one row of tiles at a time."""
 
 from collections.abc import Callable, Iterator
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-# Rows and columns -> pixels (C, h, w), and which of them hold data (h, w), or None if all do.
+# Rows and columns -> pixels (C, h, w), and which of them hold data (h, w), or None for an image that has no gaps.
 Read = Callable[[slice, slice], tuple[Tensor, Tensor | None]]
 # Tiles (B, C, h, w), and which pixels hold data (B, h, w) -> logits (B, classes, h, w).
 Predict = Callable[[Tensor, Tensor | None], Tensor]
@@ -59,8 +60,8 @@ def blend(
     left, right = columns[0].start, columns[-1].stop
     columns = [Span(start - left, stop - left, weight) for start, stop, weight in columns]
     logits = None
-    for row, end in zip(rows, [*(below.start for below in rows[1:]), rows[-1].stop], strict=True):
-        pixels, valid = read(slice(row.start, row.stop), slice(left, right))
+    ends = [*(below.start for below in rows[1:]), rows[-1].stop]
+    for row, end, (pixels, valid) in zip(rows, ends, read_once(read, rows, slice(left, right)), strict=True):
         filled = columns
         if valid is not None:
             has_data = valid.view(torch.uint8).amax(0)
@@ -87,6 +88,19 @@ def blend(
                 kept = len(plane) - done
                 plane[:kept] = plane[done:].clone()
                 plane[kept:] = 0
+
+
+def read_once(read: Read, rows: list[Span], columns: slice) -> Iterator[tuple[Tensor, Tensor | None]]:
+    """Each row of tiles. Rows that overlap are kept, since JPEG and PNG go back only by decoding from the top."""
+    pixels, valid = read(slice(rows[0].start, rows[0].stop), columns)
+    yield pixels, valid
+    for above, row in pairwise(rows):
+        more_pixels, more_valid = read(slice(above.stop, row.stop), columns)
+        step = row.start - above.start
+        pixels = torch.cat([pixels[:, step:], more_pixels], 1)
+        if valid is not None and more_valid is not None:
+            valid = torch.cat([valid[step:], more_valid])
+        yield pixels, valid
 
 
 def cut(strip: Tensor, columns: list[Span]) -> Tensor:

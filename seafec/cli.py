@@ -1,0 +1,97 @@
+"""The `seafec` command."""
+
+import argparse
+import dataclasses
+import signal
+import sys
+from pathlib import Path
+
+from seafec.deploy.tiling import OVERLAP, TilePredictor
+from seafec.extras import MissingExtraError, needs
+
+USER_ERRORS = (ValueError, RuntimeError, OSError)
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="seafec", description="Tools for models with seafec's layers.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("yolo", help="Ultralytics' own command, with seafec's modules known")
+    about = "write a class map, an overlay and the cover of each class, for images of any size"
+    segment = commands.add_parser("segment", help=about, description=about)
+    add = segment.add_argument
+    add("model", type=Path, metavar="MODEL", help="an ONNX file from examples/segment.py or seafec.export_onnx")
+    add("images", type=Path, metavar="IMAGE", nargs="+", help="a JPEG, PNG or GeoTIFF file")
+    add("--out", type=Path, metavar="DIR", required=True, help="the folder for the results")
+    add("--bands", type=int, metavar="N", nargs="+", help="the image's bands to use, in the model's order, from 1")
+    add("--scale", type=float, help="resize by this, so that plants have their size in training (default: the model's)")
+    add("--tile", type=int, help="the side of a tile (default: the model's)")
+    add("--overlap", type=float, default=OVERLAP, help="a fraction of the tile, or pixels (default: %(default)s)")
+    add("--batch-size", type=int, help="tiles to a call; raise it on a GPU")
+    add("--quiet", action="store_true", help="show no progress")
+    return parser
+
+
+def main(argv: list[str] | None = None) -> None:
+    argv = sys.argv[1:] if argv is None else argv
+    try:
+        if argv[:1] == ["yolo"]:
+            with needs("ultralytics"):
+                from seafec.integrations.ultralytics.cli import run
+            run(argv[1:])
+        else:
+            segment(build_parser().parse_args(argv))
+    except MissingExtraError as error:
+        sys.exit(f"seafec: {error}")
+
+
+def segment(args: argparse.Namespace) -> None:
+    with needs("geo"):
+        import onnxruntime  # noqa: F401
+
+    # Being stopped by a scheduler should clean up as Ctrl-C does.
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        segment_images(args)
+    except USER_ERRORS as error:
+        sys.exit(f"seafec: {error}")
+    except KeyboardInterrupt:
+        print("seafec: Interrupted. Nothing was written for the image in progress.", file=sys.stderr)
+        sys.exit(130)
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+def segment_images(args: argparse.Namespace) -> None:
+    from seafec.deploy import OnnxModel
+    from seafec.deploy.segment import plan_outputs, segment_file
+
+    plan = plan_outputs(args.images, args.out, args.model)
+    model = OnnxModel(args.model)
+    if model.info is None:
+        raise ValueError(
+            f"{args.model} has no metadata with its classes and normalisation. "
+            "Write it with examples/segment.py, or with seafec.export_onnx(..., info=SegmenterInfo(...))."
+        )
+    info = model.info if args.scale is None else dataclasses.replace(model.info, scale=args.scale)
+    predictor = TilePredictor(model, args.tile, args.overlap, args.batch_size, info)
+
+    failed = 0
+    for image, outputs in plan.items():
+        try:
+            cover = segment_file(predictor, image, outputs, args.bands, args.quiet)
+        except USER_ERRORS as error:  # one bad photo should not stop a flight's worth
+            print(f"seafec: {error}" if image.name in str(error) else f"seafec: {image}: {error}", file=sys.stderr)
+            failed += 1
+            continue
+        print(f"{image} -> {outputs.class_map}")
+        if not any(row.pixels for row in cover):
+            print("  Every pixel is nodata.")
+            continue
+        for name, _, percent, area in cover:
+            print(f"  {name:<{max(map(len, info.classes))}} {percent:6.2f}%" + (f" {area:20,.2f} m2" if area else ""))
+    if failed:
+        sys.exit(f"seafec: {failed} of {len(plan)} images failed." if len(plan) > 1 else 1)
+
+
+if __name__ == "__main__":
+    main()
