@@ -1,9 +1,36 @@
 """Drop-in PyTorch layers for crop disease and weed imagery."""
 
+from seafec.deploy import export_onnx, predict_tiled
 from seafec.layers.eeba import EEBA
+from seafec.layers.mefe import MEFE
 from seafec.layers.msca import MSCA
+from seafec.layers.scarf import SCARF
+from seafec.layers.seafec import SEAFEC
 from seafec.layers.sobel import Sobel
 from seafec.losses import DiceFocalLoss
 from seafec.models import MSEANet
+from seafec.ops.dispatch import BackendError, backend
+from seafec.patching import load, patch, save
 
-__all__ = ["EEBA", "MSCA", "DiceFocalLoss", "MSEANet", "Sobel"]
+__version__ = "0.1.0"
+__all__ = [
+    "EEBA",
+    "MEFE",
+    "MSCA",
+    "SCARF",
+    "SEAFEC",
+    "BackendError",
+    "DiceFocalLoss",
+    "MSEANet",
+    "Sobel",
+    "backend",
+    "export_onnx",
+    "load",
+    "patch",
+    "predict_tiled",
+    "save",
+]
+
+# Pickles name a class by its module, and should not depend on which file holds it.
+for _layer in (SEAFEC, SCARF, MEFE):
+    _layer.__module__ = __name__

@@ -1,0 +1,139 @@
+"""MEFE: multi-scale edge feature enhancement."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from seafec.layers import norms
+from seafec.layers.base import ConvLike, Device, Size, fusable, whole
+from seafec.layers.norms import normalize
+from seafec.ops import reference
+from seafec.ops.mefe import enhance, upsample_edges
+
+
+@fusable
+class MEFE(ConvLike):
+    """Pools at several scales, sharpens each scale's edges, and fuses them with a 1x1 convolution.
+
+    From the SEAFEC paper. The positional arguments are `Conv2d`'s, and set the output's shape alone: MEFE mixes
+    all channels whatever `groups` is. `padding=None` keeps the size.
+
+    Args:
+        scales: the pool sizes. A scale of 1 works at full resolution.
+        pooling: `"window"` averages windows of that many output pixels a side. `"grid"` averages into a grid of
+            that many cells a side, whatever the image's size.
+
+    >>> MEFE(8, 16, stride=2)(torch.randn(2, 8, 9, 9)).shape
+    torch.Size([2, 16, 5, 5])
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Size = 3,
+        stride: Size = 1,
+        padding: Size | str | None = None,
+        dilation: Size = 1,
+        groups: int = 1,
+        bias: bool = False,
+        *,
+        scales: Sequence[int] = (3, 5, 7),
+        pooling: str = "window",
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias, device, dtype)
+        if pooling not in ("window", "grid"):
+            raise ValueError(f"pooling must be 'window' or 'grid', but is {pooling!r}")
+        if not isinstance(scales, Sequence) or not scales or len(set(scales)) < len(scales):
+            raise ValueError(f"scales must be a list of different pool sizes, such as (3, 5, 7), but is {scales!r}")
+        self.scales, self.pooling = tuple(sorted(whole("each of scales", scale) for scale in scales)), pooling
+        factory: dict[str, Any] = {"device": device, "dtype": dtype}
+        each = max(in_channels // len(scales), 1)
+        width = each * len(scales)
+        # The keys put the pooling into the state_dict, where no shape would tell one from another.
+        self.context = nn.ModuleDict(
+            {f"{pooling}{scale}": Context(in_channels, each, **factory) for scale in self.scales}
+        )
+        self.edge = nn.Conv2d(width, width, 3, padding=1, groups=width, bias=False, **factory)
+        self.mix = nn.Conv2d(width, width, 1, groups=len(scales), bias=False, **factory)
+        self.norm = nn.BatchNorm2d(width, **factory)
+        self.fuse = nn.Conv2d(width, out_channels, 1, bias=False, **factory)
+
+    def reference(self, x: Tensor) -> Tensor:
+        height, width = self.geometry.output_size(x.shape[2]), self.geometry.output_size(x.shape[3])
+        if self.geometry.margin:
+            x = F.pad(x, [self.geometry.margin] * 4)
+        features = reference.upsample(self._contexts(x), self.scales, height, width, self.pooling == "grid")
+        return self.fuse(features + normalize(self.norm, self.mix(self.edge(reference.edges(features)))).sigmoid())
+
+    def _contexts(self, x: Tensor) -> list[Tensor]:
+        return [
+            context(reference.pool(x, scale, self.geometry.stride, self.pooling == "grid"))
+            for scale, context in zip(self.scales, self.context.values(), strict=True)
+        ]
+
+    def fused(self, x: Tensor, backend: str) -> Tensor:
+        return F.linear(self.enhanced(x, backend), self.fuse.weight.flatten(1))
+
+    def enhanced(self, x: Tensor, backend: str) -> Tensor:
+        """The fused path up to the last convolution, which SEAFEC folds into its blend."""
+        size = [self.geometry.output_size(side) for side in x.shape[1:3]]
+        if self.geometry.margin:
+            x = F.pad(x, [0, 0] + [self.geometry.margin] * 4)
+        scales, grid = list(self.scales), self.pooling == "grid"
+        if not torch.is_grad_enabled():
+            stages = [stage for context in self.context.values() for stage in context.stages()]  # type: ignore[operator]
+            every_norm = [*(norm for _, norm in stages), self.norm]
+            if not any(norm.training for norm in every_norm):
+                weights = [tensor for conv, norm in stages for tensor in (conv.weight, *norms.tensors(norm))]
+                refine = [self.edge.weight, self.mix.weight, *norms.tensors(self.norm)]
+                eps = [norm.eps for norm in every_norm]
+                return enhance(backend, x, weights, refine, eps, scales, self.geometry.stride, grid)[0]
+        contexts = [context.permute(0, 2, 3, 1) for context in self._contexts(x.permute(0, 3, 1, 2))]
+        features, edges = upsample_edges(backend, contexts, self.edge.weight.float(), scales, size, grid)
+        mixed = F.linear(edges, torch.block_diag(*self.mix.weight.flatten(1).chunk(len(scales))))
+        return features + normalize(self.norm, mixed.permute(0, 3, 1, 2)).sigmoid().permute(0, 2, 3, 1)
+
+    def check_children(self) -> None:
+        self._check_conv(self.edge, 1, 1)
+
+    def arguments(self) -> dict[str, Any]:
+        return {**super().arguments(), "scales": self.scales, "pooling": self.pooling}
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        start = prefix + "context."
+        stored = {key.removeprefix(start).partition(".")[0] for key in state_dict if key.startswith(start)}
+        if not stored <= set(self.context):
+            raise RuntimeError(
+                f"the weights at '{prefix}' were trained with other scales or pooling ({', '.join(sorted(stored))}) "
+                f"than the model has ({', '.join(self.context)})"
+            )
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+
+@fusable
+class Context(nn.Module):
+    """One scale's pooled map through a 1x1 and a depthwise 3x3 convolution, each with its norm and a ReLU."""
+
+    def __init__(self, in_channels: int, channels: int, **factory: Any) -> None:
+        super().__init__()
+        self.reduce = nn.Conv2d(in_channels, channels, 1, bias=False, **factory)
+        self.reduce_norm = nn.BatchNorm2d(channels, **factory)
+        self.spread = nn.Conv2d(channels, channels, 3, padding=1, groups=channels, bias=False, **factory)
+        self.spread_norm = nn.BatchNorm2d(channels, **factory)
+
+    def stages(self) -> list[tuple[nn.Conv2d, nn.BatchNorm2d]]:
+        return [(self.reduce, self.reduce_norm), (self.spread, self.spread_norm)]
+
+    def forward(self, x: Tensor) -> Tensor:
+        for conv, norm in self.stages():
+            x = normalize(norm, conv(x)).relu()
+        return x
+
+
+torch.fx.wrap("normalize")

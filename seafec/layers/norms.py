@@ -1,0 +1,54 @@
+"""What SCARF and MEFE need from a BatchNorm, whether they call it or a fused op stands in for it."""
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+Norm = nn.BatchNorm2d | nn.SyncBatchNorm
+
+
+def normalize(norm: nn.Module, x: Tensor) -> Tensor:
+    """`norm(x)`, except that one value per channel has no batch statistics and so uses the running ones."""
+    if not norm.training or not isinstance(norm, Norm) or torch.jit.is_tracing():
+        return norm(x)
+    if has_batch_statistics(norm, x.numel() // x.shape[1]):
+        return norm(x)
+    return F.batch_norm(x, norm.running_mean, norm.running_var, norm.weight, norm.bias, eps=norm.eps)
+
+
+def has_batch_statistics(norm: Norm, count: int) -> bool:
+    """Whether `norm` would use the statistics of a batch with `count` values per channel."""
+    return norm.training and (count > 1 or _is_synchronised(norm))
+
+
+def track(norm: Norm, mean: Tensor, variance: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Do what `norm` does with a batch's statistics: share them between processes and update the running ones."""
+    total: Tensor | int = count
+    if _is_synchronised(norm):
+        from torch.distributed.nn.functional import all_reduce
+
+        mean = mean.double()
+        sums = count * torch.stack([torch.ones_like(mean), mean, variance + mean * mean])
+        total, first, second = all_reduce(sums, group=norm.process_group or dist.group.WORLD)
+        mean, variance = (first / total).float(), (second / total - (first / total) ** 2).float()
+    assert norm.running_mean is not None and norm.running_var is not None and norm.num_batches_tracked is not None
+    with torch.no_grad():
+        norm.num_batches_tracked += 1
+        momentum = 1 / norm.num_batches_tracked if norm.momentum is None else norm.momentum
+        norm.running_mean += momentum * (mean - norm.running_mean)
+        norm.running_var += momentum * (variance * (total / (total - 1)) - norm.running_var)
+    return mean, variance
+
+
+def tensors(norm: Norm) -> list[Tensor]:
+    return [norm.weight, norm.bias, norm.running_mean, norm.running_var]  # type: ignore[list-item]
+
+
+def _is_synchronised(norm: Norm) -> bool:
+    return (
+        isinstance(norm, nn.SyncBatchNorm)
+        and dist.is_available()
+        and dist.is_initialized()
+        and dist.get_world_size(norm.process_group) > 1
+    )

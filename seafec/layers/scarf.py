@@ -1,0 +1,179 @@
+"""SCARF: spatial and channel attention over a convolution's receptive field."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from seafec.layers import norms
+from seafec.layers.base import ConvLike, Device, Size, fusable
+from seafec.layers.norms import normalize
+from seafec.layers.takeover import conv_arguments, match_state, refuse_conv_weights
+from seafec.ops import reference
+from seafec.ops.scarf import patch_moments, scarf
+
+
+@fusable
+class SCARF(ConvLike):
+    """A convolution whose taps are reweighted at every position (RFAConv) and by a channel gate (ECA).
+
+    From the SEAFEC paper. The softmax is scaled by the number of taps and the gate by 2, so that both start near
+    1. The paper leaves the activation unnamed: here it is a PReLU with one slope, which starts as a ReLU.
+
+    The positional arguments are `Conv2d`'s. `padding=None` keeps the size.
+
+    Args:
+        norm: the paper's BatchNorm over the tap features. `from_conv` puts a bias in its place.
+
+    >>> SCARF(8, 16, stride=2)(torch.randn(2, 8, 9, 9)).shape
+    torch.Size([2, 16, 5, 5])
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Size = 3,
+        stride: Size = 1,
+        padding: Size | str | None = None,
+        dilation: Size = 1,
+        groups: int = 1,
+        bias: bool = False,
+        *,
+        norm: bool = True,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias, device, dtype)
+        factory: dict[str, Any] = {"device": device, "dtype": dtype}
+        width = in_channels * self.geometry.taps
+        span = int((math.log2(width) + 1) / 2) | 1
+        expand, act = (nn.Conv2d, nn.PReLU) if norm else (OffsetConv2d, OffsetPReLU)
+        self.attend = nn.Conv2d(in_channels, width, 1, groups=in_channels, bias=False, **factory)
+        self.expand = expand(in_channels, width, *self.geometry, groups=in_channels, bias=not norm, **factory)
+        self.norm = nn.BatchNorm2d(width, **factory) if norm else None
+        self.act = act(init=0.0 if norm else -1.0, **factory)
+        self.eca = nn.Conv1d(1, 1, span, padding=span // 2, bias=False, **factory)
+        self.project = TapProjection(width, out_channels, self.geometry.taps, groups, **factory)
+
+    @classmethod
+    def from_conv(cls, conv: nn.Conv2d) -> "SCARF":
+        """A layer that computes what `conv` does, in training and in evaluation."""
+        layer = cls(**conv_arguments(conv), norm=False)
+        layer.take_over(conv.weight, conv.bias)
+        match_state(layer, conv)
+        return layer
+
+    @torch.no_grad()
+    def take_over(self, weight: Tensor, bias: Tensor | None = None) -> None:
+        """Become the plain convolution with these weights."""
+        if self.norm is not None:
+            raise ValueError("only a layer built with norm=False can take over a conv's weights")
+        for parameter in self.parameters():
+            parameter.zero_()
+        self.project.weight.copy_(weight.permute(0, 2, 3, 1).reshape(len(weight), -1, 1, 1))
+        if bias is not None:
+            self.get_parameter("bias").copy_(bias)
+
+    def reference(self, x: Tensor) -> Tensor:
+        return reference.scarf(x, self.geometry, self.in_channels, self.attend, self._features, self.eca, self.project)
+
+    def _features(self, x: Tensor) -> Tensor:
+        x = self.expand(x)
+        return self.act(x if self.norm is None else normalize(self.norm, x))
+
+    def fused(self, x: Tensor, backend: str, scale: Tensor | None = None) -> Tensor:
+        channels, taps = self.in_channels, self.geometry.taps
+        filters, slope = self.expand.weight.float().reshape(channels, taps, taps), self.act.weight.float()
+        if self.norm is None:
+            filters, slope = filters + torch.eye(taps, device=x.device), slope + 1
+            shifts = self.expand.bias.float()  # type: ignore[union-attr]
+        else:
+            filters, shifts = self._fold_norm(self.norm, x, filters, backend)
+        return scarf(
+            backend,
+            x,
+            filters,
+            shifts.view(channels, taps),
+            slope,
+            self.attend.weight.float().reshape(channels, taps),
+            self.eca.weight.float().flatten(),
+            torch.ones_like(slope) if scale is None else scale,
+            self.project.weight.to(x.dtype).flatten(1),
+            list(self.geometry),
+        )[0]
+
+    def _fold_norm(self, norm: norms.Norm, x: Tensor, filters: Tensor, backend: str) -> tuple[Tensor, Tensor]:
+        weight, bias, mean, variance = (tensor.float() for tensor in norms.tensors(norm))
+        count = x.shape[0] * self.geometry.output_size(x.shape[1]) * self.geometry.output_size(x.shape[2])
+        if norms.has_batch_statistics(norm, count):
+            # Sums of products, because autocast and TF32 would round a matrix product.
+            patch_mean, covariance = patch_moments(backend, x, list(self.geometry))
+            mean = (filters * patch_mean[:, None]).sum(2)
+            variance = ((filters[:, :, None] * covariance[:, None]).sum(3) * filters).sum(2).clamp_min(0)
+            mean, variance = norms.track(norm, mean.flatten(), variance.flatten(), count)
+        elif torch.is_grad_enabled():
+            mean = mean.clone()  # a later batch may update it before this one's backward pass
+        gain = weight * (variance + norm.eps).rsqrt()
+        return filters * gain.view(len(filters), -1, 1), torch.addcmul(bias, mean, gain, value=-1)
+
+    def check_children(self) -> None:
+        self._check_conv(self.expand, self.geometry.stride, self.geometry.dilation)
+        self._check_conv(self.attend, 1, 1)
+
+    def arguments(self) -> dict[str, Any]:
+        return {**super().arguments(), "norm": self.norm is not None}
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        # The two structures share key names, and read them differently, so a loose load must not pass.
+        if self.norm is None:
+            refuse_conv_weights(state_dict, prefix)
+        other = "norm.weight" if self.norm is None else "expand.bias"
+        if prefix + other in state_dict and other not in dict(self.named_parameters()):
+            fresh, kept = "a fresh layer (norm=True, weights='reset')", "a kept layer (norm=False, weights='keep')"
+            stored, built = (fresh, kept) if self.norm is None else (kept, fresh)
+            raise RuntimeError(f"the weights at '{prefix}' are those of {stored}, but the model has {built}")
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+
+@fusable
+class TapProjection(nn.Conv2d):
+    """The paper's stride-k convolution over rearranged taps, as the 1x1 convolution that it equals.
+
+    The weight is stored with taps outermost, the order in which the fused ops multiply by it.
+    """
+
+    def __init__(self, width: int, out_channels: int, taps: int, groups: int, **factory: Any) -> None:
+        super().__init__(width, out_channels, 1, groups=groups, bias=False, **factory)
+        self.taps = taps
+
+    def forward(self, x: Tensor) -> Tensor:
+        return reference.project_taps(x, self.weight, self.taps, self.groups)
+
+
+@fusable
+class OffsetConv2d(nn.Conv2d):
+    """Tap filters stored as offsets from picking one tap each, so that weight decay pulls toward the plain conv."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._conv_forward(x, _plus_identity(self.weight, self.kernel_size[0]), self.bias)
+
+
+@fusable
+class OffsetPReLU(nn.PReLU):
+    """A slope stored as its offset from 1, for the same reason."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.prelu(x, self.weight + 1)
+
+
+def _plus_identity(weight: Tensor, size: int) -> Tensor:
+    tap = torch.arange(size * size, device=weight.device)
+    identity = (tap[:, None] == tap).to(weight.dtype)
+    return (weight.reshape(-1, size * size, size * size) + identity).reshape(-1, 1, size, size)
+
+
+torch.fx.wrap("_plus_identity")
+torch.fx.wrap("normalize")

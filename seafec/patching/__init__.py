@@ -1,0 +1,8 @@
+"""Putting the layers into existing models, and storing the result."""
+
+from seafec.patching.checkpoint import load, save
+from seafec.patching.patch import LAYERS, build_layer, patch
+from seafec.patching.registry import register_finisher, register_preset
+from seafec.patching.report import PatchReport
+
+__all__ = ["LAYERS", "PatchReport", "build_layer", "load", "patch", "register_finisher", "register_preset", "save"]
