@@ -4,13 +4,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pandas as pd
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
-from scipy import stats
-
 from common import compare
 from common.flags import make_parser, run_script
 from common.sweep import sweep
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import stats
 
 COST = {"parameters": 1e6, "gmacs": 1.0, "ms_per_image": 2.0}
 

@@ -1,0 +1,101 @@
+"""Compare stock and SEAFEC classifiers on a folder of classes, with the paper's recipe.
+
+python examples/classify.py --data leaves --variants stock seafec --seeds 0 1 2
+"""
+
+import json
+from argparse import Namespace
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import nn
+
+import seafec
+from seafec.extras import needs
+
+with needs("examples"):
+    import pandas as pd
+    import timm
+    from classification.branches import branch_effects
+    from classification.classifier import Classifier, scores
+    from classification.figures import plot_curves, plot_gradcam, save_gradcam
+    from classification.photos import Photos, find_photos
+    from classification.training import SCHEDULES, fit, predict
+    from common.cost import measure_cost
+    from common.flags import make_parser, number, run_script
+    from common.processes import is_main
+    from common.sweep import Run, sweep
+    from common.variants import apply_variant
+
+
+def parse_arguments(argv: Sequence[str] | None = None) -> Namespace:
+    parser = make_parser(
+        __doc__, epochs=30, image_size=224, batch_size=32, lr=1e-3, alpha=0.6, out=Path("runs/classify")
+    )
+    add = parser.add_argument
+    add("--data", type=Path, required=True, help="a folder of classes, with or without train, val and test folders")
+    add("--model", default="resnet18.a1_in1k", help="a convolutional network's name in timm")
+    add("--targets", nargs="+", help="name patterns of the convs to replace, in place of each block's first")
+    add("--schedule", choices=list(SCHEDULES), default="plateau", help="how the learning rate falls")
+    add("--weight-decay", type=number(float, 0), default=0.0, help="Adam's weight decay")
+    start = parser.add_mutually_exclusive_group().add_argument
+    start("--scratch", action="store_true", help="start from random weights")
+    start("--weights", type=Path, help="the model's pretrained weights, in place of a download")
+    args = parser.parse_args(argv)
+    if not timm.is_model(args.model):
+        parser.error(f"timm has no model named {args.model!r}")
+    if args.device[0].isdigit():
+        parser.error("--device takes a name such as cuda:0. For several GPUs, launch with torchrun")
+    if args.weights and not args.weights.is_file():
+        parser.error(f"--weights {args.weights} is not a file")
+    return args
+
+
+def build_network(variant: str, classes: int, args: Namespace) -> nn.Module:
+    source = {"file": str(args.weights)} if args.weights else None
+    network = timm.create_model(args.model, not args.scratch, pretrained_cfg_overlay=source, num_classes=classes)
+    apply_variant(network, variant, args, args.targets)
+    return network
+
+
+def train(run: Run, photos: Photos, args: Namespace) -> dict[str, float]:
+    split = photos.folders.split(run.seed, args.folds, run.fold)
+    torch.manual_seed(run.seed)
+    network = build_network(run.variant, len(photos.folders.classes), args)
+    classifier = Classifier(network, run.seed).to(args.device)
+    history = pd.DataFrame(fit(classifier, photos, split, run.seed, run.folder, args))
+    if not is_main():
+        return {}
+
+    history.to_csv(run.folder / "history.csv", index=False)
+    seafec.save(network, run.folder / "model.safetensors")
+    (run.folder / "classes.json").write_text(json.dumps(photos.folders.classes), encoding="utf-8")
+    scored = split.val if args.val_only else split.test
+    save_gradcam(classifier, photos, scored, run)
+    return {
+        **scores(*predict(classifier, photos, scored, args.batch_size)),
+        **measure_cost(network, args.image_size),
+        "epoch_seconds": history["seconds"].median(),
+        **branch_effects(classifier, photos, split.val, args.batch_size),
+    }
+
+
+def draw(runs: list[Run]) -> None:
+    plot_curves(runs, runs[0].out / "curves.png")
+    plot_gradcam(runs, runs[0].out / "gradcam.png")
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args = parse_arguments(argv)
+    folders = find_photos(args.data, args.out)
+    split = folders.split(args.seeds[0], args.folds)
+    if is_main():
+        print(f"{folders}\n{len(split.train)} to train, {len(split.val)} to validate, {len(split.test)} to test")
+    photos = Photos(folders, args.image_size)
+    sweep(args, partial(train, photos=photos, args=args), data=folders.paths, metrics=["accuracy"], figures=draw)
+
+
+if __name__ == "__main__":
+    run_script(main)
