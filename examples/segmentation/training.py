@@ -1,0 +1,125 @@
+"""One run on MMEngine's runner: train, take the best weights, score them once, and export them."""
+
+from argparse import Namespace
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import mmengine.device.utils
+import numpy as np
+import torch
+from common.cost import measure_cost
+from common.processes import is_main, world_size
+from common.sweep import Run
+from common.variants import paramwise_config
+from mmengine.dist import barrier
+from mmengine.evaluator import BaseMetric, Evaluator
+from mmengine.hooks import Hook
+from mmengine.model import is_model_wrapper
+from mmengine.runner import Runner
+from mmengine.runner.loops import TestLoop
+
+from seafec.data.images import read_photo
+from seafec.deploy import SegmenterInfo, export_onnx
+from seafec.extras import needs
+from seafec.integrations.mmseg import build_runner
+from segmentation.data import FieldData
+from segmentation.figures import error_overlay, save_confusion, save_side_by_side
+from segmentation.pretrained import write_backbone_weights
+from segmentation.recipes import run_config
+from segmentation.scores import boundary_counts, confusion_matrix, summarise
+
+
+def train_and_score(args: Namespace, data: FieldData, run: Run) -> dict[str, float]:
+    if not args.no_onnx:
+        with needs("export"):  # now, not after hours of training
+            import onnxruntime  # noqa: F401
+    _use_device(args.device)
+    config = run_config(args, data, run)
+    backbone = run.folder / "backbone.pth"
+    pretrained = args.model == "deeplabv3" and not args.scratch
+    if is_main():
+        data.write_lists(run)
+        config.dump(str(run.folder / "config.py"))
+        if pretrained:
+            write_backbone_weights(args, backbone)
+    barrier()
+    if pretrained:
+        config.model.backbone.init_cfg = {"type": "Pretrained", "checkpoint": str(backbone)}
+
+    runner = build_runner(config)
+    model = runner.model.module if is_model_wrapper(runner.model) else runner.model
+    runner.optim_wrapper["paramwise_cfg"] = paramwise_config(model, args)
+    runner.register_hook(progress := Progress(run.name))
+    runner.train()
+
+    if is_main():
+        if not (best := list(run.folder.glob("best_*.pth"))):
+            raise ValueError(f"{run.name} diverged: its validation loss was never a number. Lower --lr.")
+        best[0].rename(run.folder / "best.pth")
+        backbone.unlink(missing_ok=True)
+    barrier()
+    checkpoint = runner.load_checkpoint(str(run.folder / "best.pth"))
+    scorer = Evaluator(PhotoScores(data, run.folder, args.boundary_tolerance))
+    scores = TestLoop(runner, config.test_dataloader, scorer).run()
+    if not is_main():
+        return {}
+    print(f"{run.name}: {'validation' if args.val_only else 'test'} mIoU {scores['miou']:.2f}", flush=True)
+    epochs = {"best_epoch": checkpoint["meta"]["epoch"], "epochs": progress.epochs}
+    cost = measure_cost(model, args.image_size)
+    if not args.no_onnx:
+        pixels = config.model.data_preprocessor
+        info = SegmenterInfo(
+            data.legend.names, data.legend.colours, pixels.mean, pixels.std, args.image_size, args.scale
+        )
+        export_onnx(model.cpu(), torch.randn(1, 3, info.tile, info.tile), run.folder / "model.onnx", info=info)
+    return {**scores, **epochs, **cost}
+
+
+def _use_device(name: str) -> None:
+    """MMEngine has no setting for this: it takes the current GPU whenever it sees one."""
+    kind, _, index = name.partition(":")
+    mmengine.device.utils.DEVICE = kind
+    if kind == "cuda" and index and world_size() == 1:
+        torch.cuda.set_device(int(index))
+
+
+class Progress(Hook):
+    """One line for each validation, in place of MMEngine's log."""
+
+    def __init__(self, name: str) -> None:
+        self.name, self.epochs = name, 0
+
+    def after_val_epoch(self, runner: Runner, metrics: Any = None) -> None:
+        self.epochs = runner.epoch
+        if is_main():
+            scores = f"validation loss {metrics['val/loss']:.4f}, mIoU {metrics['mIoU']:.2f}"
+            print(f"{self.name}: epoch {runner.epoch}/{runner.max_epochs}, {scores}", flush=True)
+
+
+class PhotoScores(BaseMetric):
+    """Scores whole photos, and draws each: the weed errors, the true mask and the predicted one."""
+
+    default_prefix = ""
+
+    def __init__(self, data: FieldData, folder: Path, tolerance: int) -> None:
+        super().__init__()
+        self.data, self.folder, self.tolerance = data, folder, tolerance
+
+    def process(self, data_batch: Any, data_samples: Sequence[dict]) -> None:
+        legend, classes = self.data.legend, len(self.data.legend.names)
+        colours = np.full((256, 3), 128, np.uint8)
+        colours[:classes] = legend.colours
+        for sample in data_samples:
+            truth, predicted = (sample[key]["data"][0].cpu().numpy() for key in ("gt_sem_seg", "pred_sem_seg"))
+            edges = boundary_counts(truth, predicted, classes, self.tolerance)
+            self.results.append((confusion_matrix(truth, predicted, classes), edges))
+            photo = Path(sample["img_path"])
+            overlay = error_overlay(read_photo(photo), truth, predicted, legend.indices_of(self.data.weeds))
+            target = self.folder / "overlays" / f"{photo.relative_to(self.data.images)}.jpg"
+            save_side_by_side([overlay, colours[truth], colours[predicted]], target)
+
+    def compute_metrics(self, results: list[tuple[np.ndarray, np.ndarray]]) -> dict[str, float]:
+        confusion, boundaries = (np.sum(counts, 0) for counts in zip(*results, strict=True))
+        save_confusion(confusion, self.data.legend.names, self.folder)
+        return summarise(confusion, boundaries, self.data.legend.names)

@@ -1,0 +1,1 @@
+import seafec.integrations.mmseg  # noqa: F401  (mmseg cannot be imported before it)
