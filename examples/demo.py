@@ -20,7 +20,8 @@ from torch import Tensor, nn
 import seafec
 from seafec.extras import needs
 
-sys.path.append(str(Path(__file__).resolve().parents[1]))  # the literal layers live with the tests
+# The literal layers live in tests/. It goes first because Ultralytics installs a package of that name.
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 with needs("examples"):
     import pandas as pd
