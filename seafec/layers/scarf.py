@@ -110,7 +110,7 @@ class SCARF(ConvLike):
         count = x.shape[0] * self.geometry.output_size(x.shape[1]) * self.geometry.output_size(x.shape[2])
         if norms.has_batch_statistics(norm, count):
             # Sums of products, because autocast and TF32 would round a matrix product.
-            patch_mean, covariance = patch_moments(backend, x, list(self.geometry))
+            patch_mean, covariance, _ = patch_moments(backend, x, list(self.geometry))
             mean = (filters * patch_mean[:, None]).sum(2)
             variance = ((filters[:, :, None] * covariance[:, None]).sum(3) * filters).sum(2).clamp_min(0)
             mean, variance = norms.track(norm, mean.flatten(), variance.flatten(), count)

@@ -65,7 +65,10 @@ scarf = FusedOp(
 
 def _moments_fake(x: Tensor, geometry: list[int]) -> list[Tensor]:
     channels, taps = x.shape[3], Geometry(*geometry).taps
-    return [x.new_empty(shape, dtype=torch.float32) for shape in ((channels, taps), (channels, taps, taps))]
+    return [
+        x.new_empty(shape, dtype=torch.float32)
+        for shape in ((channels, taps), (channels, taps, taps), (channels, taps))
+    ]
 
 
 def _moments_reference(x: Tensor, geometry: list[int]) -> list[Tensor]:
@@ -78,7 +81,12 @@ def _moments_reference(x: Tensor, geometry: list[int]) -> list[Tensor]:
 
 
 #: The float32 mean (C, K) and biased covariance (C, K, K) of each channel's patches. They give the batch
-#: statistics of any depthwise filter without building its output.
+#: statistics of any depthwise filter without building its output. A copy of the mean is kept for the backward pass.
 patch_moments = FusedOp(
-    "patch_moments", "Tensor x, int[] geometry", family="moments", fake=_moments_fake, reference=_moments_reference
+    "patch_moments",
+    "Tensor x, int[] geometry",
+    family="moments",
+    fake=_moments_fake,
+    reference=_moments_reference,
+    kept=1,
 )
