@@ -51,7 +51,8 @@ def summarise(confusion: np.ndarray, boundaries: np.ndarray, names: Sequence[str
         "f1": _ratio(2 * right, true + guessed),
         "boundary_f1": _ratio(2 * edge_precision * edge_recall, edge_precision + edge_recall),
     }
-    means, each = {}, {}
+    means: dict[str, float] = {}
+    each: dict[str, float] = {}
     for score, values in by_class.items():
         present = (true_edges + guessed_edges if score == "boundary_f1" else true + guessed) > 0
         means["miou" if score == "iou" else score] = values[present].mean() if present.any() else np.nan

@@ -92,6 +92,13 @@ def test_deeplab_in_two_processes_from_local_weights(field, resnet, tmp_path):
     torch.testing.assert_close(trained["backbone.conv1.weight"], start["conv1.weight"], rtol=0, atol=2e-3)
 
 
+def test_training_stops_early_and_the_best_epoch_is_scored(field, tmp_path):
+    more = ["--model", "msea-net", "--variants", "no-msca-encoder", "--image-size", 64, "--scale", 0.6, "--no-onnx"]
+    segment.main(flags(field, *more, "--epochs", 30, "--patience", 1, "--lr", 1, "--out", tmp_path))
+    (row,) = pd.read_csv(tmp_path / "results.csv").to_dict("records")
+    assert row["best_epoch"] + 1 == row["epochs"] < 30
+
+
 def test_weights_of_another_network_are_refused(field, resnet, tmp_path):
     with pytest.raises(ValueError, match="is not timm's or torchvision's ResNet-50"):
         segment.main(flags(field, "--weights", resnet, "--out", tmp_path))

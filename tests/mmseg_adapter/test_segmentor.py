@@ -1,5 +1,7 @@
 import copy
+from pathlib import Path
 
+import mmseg
 import pytest
 import torch
 from mmcv.cnn import fuse_conv_bn
@@ -92,6 +94,9 @@ def test_a_whole_stock_checkpoint_keeps_its_predictions(tmp_path, patch):
     model = trained(build(tiny.deeplab(**patch)))
     load_checkpoint(model, str(tmp_path / "stock.pth"), strict=True)
     assert_close(model(IMAGE), stock(IMAGE), rtol=1e-4, atol=1e-4)
+    config = tiny.deeplab(**patch)
+    config.init_cfg = {"type": "Pretrained", "checkpoint": str(tmp_path / "stock.pth")}
+    assert_close(build(config)(IMAGE), stock(IMAGE), rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("patch", FRESH)
@@ -134,6 +139,28 @@ def test_every_parameter_is_used_as_ddp_needs(patch):
     model = build(tiny.deeplab(**patch)).train()
     model(IMAGE).sum().backward()
     assert [name for name, parameter in model.named_parameters() if parameter.grad is None] == []
+
+
+@pytest.mark.parametrize(("processes", "kind"), [(1, nn.BatchNorm2d), (2, nn.SyncBatchNorm)])
+def test_norm_cfg_reaches_the_norms_in_our_layers(monkeypatch, processes, kind):
+    monkeypatch.setattr("seafec.integrations.mmseg.segmentor.get_world_size", lambda: processes)
+    config = tiny.deeplab(targets="aspp", weights="reset")
+    config.decode_head.norm_cfg = {"type": "SyncBN"}
+    layer = build(config).decode_head.aspp_modules[1].conv
+    norms = [module for module in layer.modules() if hasattr(module, "running_mean")]
+    assert norms
+    assert all(isinstance(norm, kind) for norm in norms)
+
+
+def test_three_lines_override_a_config_of_mmsegs_own(tmp_path):
+    stock = Path(mmseg.__file__).parent / ".mim/configs/_base_/models/deeplabv3_r50-d8.py"
+    (tmp_path / "mine.py").write_text(
+        f"_base_ = {str(stock)!r}\n"
+        'custom_imports = dict(imports=["seafec.integrations.mmseg"])\n'
+        'model = dict(type="SEAFECEncoderDecoder", patch=dict(targets=["aspp", "bottlenecks"]))\n'
+    )
+    with torch.device("meta"):
+        assert len(layers(MODELS.build(Config.fromfile(tmp_path / "mine.py").model))) == 6
 
 
 def test_another_encoder_decoder():

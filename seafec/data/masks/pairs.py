@@ -54,11 +54,12 @@ def pair_files(images: str | Path, masks: str | Path) -> list[Pair]:
 
 def listed_pairs(pairs: Sequence[Pair], images: str | Path, listing: str | Path) -> list[Pair]:
     """The pairs whose photos a text file names, one a line: by path under `images` or by name, extension optional."""
-    by_path, by_name = defaultdict(list), defaultdict(list)
+    by_path: dict[str, list[Pair]] = defaultdict(list)
+    by_name: dict[str, list[Pair]] = defaultdict(list)
     for pair in pairs:
         path = pair.photo.relative_to(images)
-        for table, name in (by_path, path), (by_name, Path(path.name)):
-            for spelling in {name.as_posix(), name.with_suffix("").as_posix()}:
+        for table, part in (by_path, path), (by_name, Path(path.name)):
+            for spelling in {part.as_posix(), part.with_suffix("").as_posix()}:
                 table[_folded(spelling)].append(pair)
     try:
         lines = Path(listing).read_text(encoding="utf-8-sig").splitlines()

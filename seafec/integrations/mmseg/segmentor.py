@@ -29,7 +29,7 @@ class SEAFECEncoderDecoder(EncoderDecoder):
     def __init__(self, *args: Any, patch: Mapping[str, Any], **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.recipe = {key: value for key, value in patch.items() if key != "targets"}
-        stock = dict(named_convs(self))
+        stock = {name: conv for name, conv in named_convs(self) if isinstance(conv, nn.Conv2d)}
         with torch.random.fork_rng(devices=[]):  # a seed then gives the same weights and batches as without the patch
             report = seafec.patch(self, **patch)
         print_log(str(report), "current", logging.INFO)
@@ -82,7 +82,7 @@ class SEAFECEncoderDecoder(EncoderDecoder):
                 _refuse_layer_weights(state, f"{prefix}{name}.")
         for name, conv in self._convs.items():
             place = f"{prefix}{name}."
-            if place + "weight" not in state:
+            if place + "weight" not in state or self.get_submodule(name) is conv:
                 continue
             stock = {key: state.pop(place + key) for key in ("weight", "bias") if place + key in state}
             if self._keeps_weights:
