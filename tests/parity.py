@@ -1,7 +1,10 @@
 """Compare a layer, on any backend and device, with the literal layer in float64."""
 
+import copy
+
 import torch
 from hypothesis import strategies as st
+from torch import nn
 
 import seafec
 from tests.twins import literal_tensors, literal_twin, randomized
@@ -39,6 +42,21 @@ def error(actual, expected, floor=0.0):
     return ((actual.double().cpu() - expected).norm() / max(expected.norm(), floor, 1e-30)).item()
 
 
+@torch.no_grad()
+def off_the_kinks(twin, shape):
+    """A random input that puts no activation within rounding of zero, where either slope would be right."""
+    probe, distances = copy.deepcopy(twin), []
+    for module in probe.modules():
+        if isinstance(module, nn.PReLU | nn.ReLU):
+            module.register_forward_pre_hook(lambda _, z: distances.append(z[0][z[0] != 0].abs().flatten()))
+    for _ in range(20):
+        distances.clear()
+        probe(x := torch.randn(shape).double())
+        if (torch.cat(distances) > 1e-6).all():
+            break
+    return x
+
+
 def assert_matches_literal(
     backend, arguments, shape, *, training, channels_last=False, device="cpu", output=1e-5, gradient=2e-4
 ):
@@ -47,7 +65,7 @@ def assert_matches_literal(
     layer = randomized(seafec.SEAFEC(**arguments)).train(training)
     twin = literal_twin(layer).double()
     layer.to(device)
-    x64 = torch.randn(shape).double().requires_grad_()
+    x64 = off_the_kinks(twin, shape).requires_grad_()
     layout = torch.channels_last if channels_last else torch.contiguous_format
     x = x64.detach().to(device, torch.float32, memory_format=layout).requires_grad_()
     expected = twin(x64)
