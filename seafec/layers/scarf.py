@@ -8,10 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from seafec.layers import norms
-from seafec.layers.base import ConvLike, Device, Size, fusable
+from seafec.layers.base import ConvLike, Device, Size, _knows, fusable
 from seafec.layers.norms import normalize
 from seafec.layers.takeover import conv_arguments, match_state, refuse_conv_weights
 from seafec.ops import reference
+from seafec.ops.dispatch import is_traced
 from seafec.ops.scarf import patch_moments, scarf
 
 
@@ -78,13 +79,34 @@ class SCARF(ConvLike):
             self.get_parameter("bias").copy_(bias)
 
     def reference(self, x: Tensor) -> Tensor:
-        return reference.scarf(x, self.geometry, self.in_channels, self.attend, self._features, self.eca, self.project)
+        steps: tuple[reference.TapStep, ...] = self.attend, self._features, self.project
+        if self._can_export_folded(x):
+            weights = self._folded(x.permute(0, 2, 3, 1), "reference")
+            steps = reference.steps_by_tap(*weights, self.project.weight, self.geometry, self.groups)
+        attend, features, project = steps
+        return reference.scarf(x, self.geometry, self.in_channels, attend, features, self.eca, project)
+
+    def _can_export_folded(self, x: Tensor) -> bool:
+        """Whether a graph is being recorded for a runtime, and nothing depends on calls to the children."""
+        if not (torch.jit.is_tracing() or (is_traced(x) and torch.onnx.is_in_onnx_export())):
+            return False
+        return x.dtype == torch.float32 and not any(
+            child.training or child._forward_hooks or child._forward_pre_hooks or not _knows(child)
+            for child in self.children()
+        )
 
     def _features(self, x: Tensor) -> Tensor:
         x = self.expand(x)
         return self.act(x if self.norm is None else normalize(self.norm, x))
 
     def fused(self, x: Tensor, backend: str, scale: Tensor | None = None) -> Tensor:
+        filters, shifts, slope, attend = self._folded(x, backend)
+        eca, project = self.eca.weight.float().flatten(), self.project.weight.to(x.dtype).flatten(1)
+        scale = torch.ones_like(slope) if scale is None else scale
+        return scarf(backend, x, filters, shifts, slope, attend, eca, scale, project, list(self.geometry))[0]
+
+    def _folded(self, x: Tensor, backend: str) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The op's filters, shifts, slope and attend, for an (N, H, W, C) input."""
         channels, taps = self.in_channels, self.geometry.taps
         filters, slope = self.expand.weight.float().reshape(channels, taps, taps), self.act.weight.float()
         if self.norm is None:
@@ -92,18 +114,7 @@ class SCARF(ConvLike):
             shifts = self.expand.bias.float()  # type: ignore[union-attr]
         else:
             filters, shifts = self._fold_norm(self.norm, x, filters, backend)
-        return scarf(
-            backend,
-            x,
-            filters,
-            shifts.view(channels, taps),
-            slope,
-            self.attend.weight.float().reshape(channels, taps),
-            self.eca.weight.float().flatten(),
-            torch.ones_like(slope) if scale is None else scale,
-            self.project.weight.to(x.dtype).flatten(1),
-            list(self.geometry),
-        )[0]
+        return filters, shifts.view(channels, taps), slope, self.attend.weight.float().reshape(channels, taps)
 
     def _fold_norm(self, norm: norms.Norm, x: Tensor, filters: Tensor, backend: str) -> tuple[Tensor, Tensor]:
         weight, bias, mean, variance = (tensor.float() for tensor in norms.tensors(norm))

@@ -4,6 +4,8 @@ Learned steps arrive as callables: a layer passes its child modules, and an op p
 """
 
 from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -12,22 +14,51 @@ from torch import Tensor
 from seafec.ops.geometry import Geometry
 
 Step = Callable[[Tensor], Tensor]
+#: Gives or takes a value for every tap: as one map of C * taps channels, or as a list of maps of C channels.
+TapStep = Callable[[Any], Any]
 
 
 def scarf(
-    x: Tensor, geometry: Geometry, channels: int, attend: Step, features: Step, eca: Step, project: Step
+    x: Tensor, geometry: Geometry, channels: int, attend: TapStep, features: TapStep, eca: Step, project: TapStep
 ) -> Tensor:
     """`project(attention * gate * features)`, each factor with `taps` values for every channel and output pixel."""
-    taps = geometry.taps
-    logits = attend(mean_of_taps(x, geometry, channels))
-    batch, height, width = logits.shape[0], logits.shape[2], logits.shape[3]
-    logits = logits.reshape(batch, channels, taps, height, width)
+    logits, tapped = attend(mean_of_taps(x, geometry, channels)), features(x)
+    listed = isinstance(logits, list)
+    if not listed:
+        shape = logits.shape[0], channels, geometry.taps, logits.shape[2], logits.shape[3]
+        logits, tapped = [logits.reshape(shape)], [tapped.reshape(shape)]
     # The softmax times `taps`, written so that equal logits give exactly 1 in any precision.
-    scores = (logits - logits.amax(2, keepdim=True).detach()).exp()
-    attention = (scores / scores.mean(2, keepdim=True)).reshape(batch, channels * taps, height, width)
-    tapped = features(x)
-    gate = channel_gate(tapped.mean((2, 3)), eca)
-    return project(attention * tapped * gate[:, :, None, None])
+    top = (reduce(torch.maximum, logits) if listed else logits[0].amax(2, keepdim=True)).detach()
+    scores = [(part - top).exp() for part in logits]
+    mean_score = reduce(torch.add, scores) / geometry.taps if listed else scores[0].mean(2, keepdim=True)
+    means = torch.stack([part.mean((-2, -1)) for part in tapped], -1)
+    gate = channel_gate(means.flatten(1), eca).reshape(means.shape)
+    weighted = [score / mean_score * tapped[i] * gate[..., i, None, None] for i, score in enumerate(scores)]
+    return project(weighted if listed else weighted[0].flatten(1, 2))
+
+
+def steps_by_tap(
+    filters: Tensor, shifts: Tensor, slope: Tensor, attend: Tensor, project: Tensor, geometry: Geometry, groups: int
+) -> tuple[TapStep, TapStep, TapStep]:
+    """`scarf`'s attend, features and project from folded weights, one tap at a time.
+
+    ONNX Runtime and OpenVINO run that about twice as fast: they have kernels for a plain depthwise convolution, and
+    no map is regrouped. Shapes are as for the fused op.
+    """
+    size, *sampling = geometry
+    taps, channels = range(geometry.taps), int(attend.shape[0])
+    filters = filters.reshape(channels, geometry.taps, 1, size, size)
+    project = project.reshape(project.shape[0], geometry.taps, -1, 1, 1)
+
+    def features(x: Tensor) -> list[Tensor]:
+        maps = (F.conv2d(x, filters[:, tap], shifts[:, tap], *sampling, channels) for tap in taps)  # type: ignore[call-overload]
+        return [part * slope + part.relu() * (1 - slope) for part in maps]  # ONNX Runtime's own PRelu is slow
+
+    return (
+        lambda mean: [mean * attend[:, tap, None, None] for tap in taps],
+        features,
+        lambda parts: reduce(torch.add, (F.conv2d(parts[tap], project[:, tap], groups=groups) for tap in taps)),
+    )
 
 
 def mean_of_taps(x: Tensor, geometry: Geometry, channels: int) -> Tensor:
@@ -72,10 +103,19 @@ def upsample(contexts: Sequence[Tensor], scales: Sequence[int], height: int, wid
         maps = [F.interpolate(context, (height, width), mode="bilinear") for context in contexts]
     else:
         maps = [
-            F.interpolate(context, scale_factor=float(scale), mode="bilinear")[:, :, :height, :width]
+            _crop(F.interpolate(context, scale_factor=float(scale), mode="bilinear"), height, width)
             for context, scale in zip(contexts, scales, strict=True)
         ]
     return torch.cat(maps, 1)
+
+
+def _crop(x: Tensor, height: int, width: int) -> Tensor:
+    if not torch.compiler.is_compiling():
+        return x[:, :, :height, :width]
+    # A slice would tie torch.export's graph to whether anything was cut from its example.
+    return x.index_select(2, torch.arange(height, device=x.device)).index_select(
+        3, torch.arange(width, device=x.device)
+    )
 
 
 def edges(features: Tensor) -> Tensor:
