@@ -49,7 +49,6 @@ def export_onnx(
     with needs("export"):
         import onnx
         import onnxruntime  # noqa: F401
-        import onnxscript  # noqa: F401
 
     if example.ndim != 4:
         raise ValueError(f"The example must be a batch (B, C, H, W), not {tuple(example.shape)}.")
@@ -94,7 +93,7 @@ def reference_cases(model: nn.Module, example: Tensor) -> list[Case]:
     # Noise, because a blank example would hide most faults.
     spread = float(example.std(correction=0)) or 1.0
     for shapes in (
-        [(1, height + 13, width + 38)],  # uneven, to find padding and rounding that were frozen
+        [(1, height + 13, width + 39)],  # uneven, to find padding and rounding that were frozen
         [(3 if batch == 2 else 2, height + more, width + 2 * more) for more in (32, 64, 0)],
     ):
         for b, h, w in shapes:
@@ -122,6 +121,9 @@ def write_graph(model: nn.Module, cases: list[Case], path: Path, dynamo: bool) -
         for axis in varying_axes([x for x, _ in cases])  # a model that takes one size alone keeps it
     }
     if dynamo:
+        with needs("export"):
+            import onnxscript  # noqa: F401
+
         # torch.export takes a batch of one to be a constant.
         example = torch.cat([example, example])[:2] if 0 in axes else example
         shapes = (dict.fromkeys(axes, torch.export.Dim.AUTO),)

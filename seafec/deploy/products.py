@@ -40,7 +40,7 @@ def write_class_map(
             for top, left, classes in pieces:
                 window = (top, top + classes.shape[0]), (left, left + classes.shape[1])
                 dataset.write(classes, 1, window=window)
-                checksums[window] = zlib.crc32(classes)
+                checksums[window] = zlib.crc32(classes.data)
         # GDAL raises nothing for the blocks that it fails to write on closing.
         with rasterio.open(path) as dataset:
             if any(zlib.crc32(dataset.read(1, window=window)) != crc for window, crc in checksums.items()):

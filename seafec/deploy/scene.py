@@ -116,7 +116,7 @@ class Scene:
 
     def upright(self, array: np.ndarray) -> Tensor:
         array = array.swapaxes(-2, -1) if self.swap else array
-        flips = [-2] * self.flip_rows + [-1] * self.flip_columns
+        flips = (-2,) * self.flip_rows + (-1,) * self.flip_columns
         return torch.from_numpy(np.flip(array, flips).copy() if flips else array)
 
     def read_stored(self, window: Any) -> tuple[np.ndarray, np.ndarray]:
