@@ -16,7 +16,7 @@ from seafec.deploy.runtime import OnnxModel, evaluating, tensors_in
 Model = Callable[[Tensor], Any] | str | os.PathLike[str]
 
 OVERLAP = 0.25
-BATCH_PIXELS = 512 * 512  # larger batches cost a CPU memory and gain it no speed
+BATCH_PIXELS = 2**17  # larger batches cost a CPU memory and gain it no speed
 
 
 class TilePredictor:
