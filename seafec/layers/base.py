@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from seafec.layers.stored import StoredModule
+from seafec.layers.whole import run_whole
 from seafec.ops.dispatch import choose, compute_dtype, is_traced, why_plain
 from seafec.ops.geometry import Geometry
 from seafec.ops.recompute import recomputed
@@ -76,7 +77,9 @@ class ConvLike(StoredModule):
             self._check_input(x)
         self.check_children()
         backend = choose(self, x, _knows)
-        if backend != "reference":
+        if backend == "triton":
+            y = run_whole(self, x)
+        elif backend != "reference":
             y = self.fused(x.to(compute_dtype(x)).permute(0, 2, 3, 1).contiguous(), backend).permute(0, 3, 1, 2)
         elif self._should_recompute(x):
             y = recomputed(self, self.reference, x)

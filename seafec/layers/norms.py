@@ -19,33 +19,38 @@ def normalize(norm: nn.Module, x: Tensor) -> Tensor:
 
 def has_batch_statistics(norm: Norm, count: int) -> bool:
     """Whether `norm` would use the statistics of a batch with `count` values per channel."""
-    return norm.training and (count > 1 or _is_synchronised(norm))
+    return norm.training and (count > 1 or is_synchronised(norm))
 
 
 def track(norm: Norm, mean: Tensor, variance: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """Do what `norm` does with a batch's statistics: share them between processes and update the running ones."""
     total: Tensor | int = count
-    if _is_synchronised(norm):
+    if is_synchronised(norm):
         from torch.distributed.nn.functional import all_reduce
 
         mean = mean.double()
         sums = count * torch.stack([torch.ones_like(mean), mean, variance + mean * mean])
         total, first, second = all_reduce(sums, group=norm.process_group or dist.group.WORLD)
         mean, variance = (first / total).float(), (second / total - (first / total) ** 2).float()
-    assert norm.running_mean is not None and norm.running_var is not None and norm.num_batches_tracked is not None
-    with torch.no_grad():
-        norm.num_batches_tracked += 1
-        momentum = 1 / norm.num_batches_tracked if norm.momentum is None else norm.momentum
-        norm.running_mean += momentum * (mean - norm.running_mean)
-        norm.running_var += momentum * (variance * (total / (total - 1)) - norm.running_var)
+    update(norm, mean, variance * (total / (total - 1)))
     return mean, variance
+
+
+@torch.no_grad()
+def update(norm: Norm, mean: Tensor, unbiased_variance: Tensor) -> None:
+    """Move the running statistics toward a batch's."""
+    assert norm.running_mean is not None and norm.running_var is not None and norm.num_batches_tracked is not None
+    norm.num_batches_tracked += 1
+    momentum = 1 / norm.num_batches_tracked if norm.momentum is None else norm.momentum
+    norm.running_mean += momentum * (mean - norm.running_mean)
+    norm.running_var += momentum * (unbiased_variance - norm.running_var)
 
 
 def tensors(norm: Norm) -> list[Tensor]:
     return [norm.weight, norm.bias, norm.running_mean, norm.running_var]  # type: ignore[list-item]
 
 
-def _is_synchronised(norm: Norm) -> bool:
+def is_synchronised(norm: Norm) -> bool:
     return (
         isinstance(norm, nn.SyncBatchNorm)
         and dist.is_available()
