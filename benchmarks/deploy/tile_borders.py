@@ -43,10 +43,8 @@ def main() -> None:
     clean = [not (tile == weed).any() for tile in cut_tiles(masks, grid)]
 
     print(f"{len(photos)} photos, {len(clean)} tiles, {sum(clean)} of them weed-free. All figures in percent.\n")
-    print(
-        "| Overlap | mIoU | Wrong at borders | Wrong inside | False weed, pixels | Tiles with over 0.1% |\n"
-        + "|---" * 6
-    )
+    print("| Overlap | mIoU | Wrong at borders | Wrong inside | False weed, pixels | Tiles with over 0.1% |")
+    print("|---" * 6 + "|")
     whole = 2 * max(max(mask.shape) for mask in masks)
     for name, tile, overlap in (("0", None, 0), ("0.25", None, 0.25), ("0.5", None, 0.5), ("whole photo", whole, 0)):
         maps = [predict_tiled(model, photo, tile, overlap) for photo in photos]
