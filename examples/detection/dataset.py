@@ -1,6 +1,5 @@
 """Read a YOLO dataset as people have it, and lay out a clean one for Ultralytics, which writes beside its data."""
 
-import math
 import os
 import shutil
 from dataclasses import dataclass
@@ -8,6 +7,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import yaml
+from PIL import Image
+from ultralytics.data.utils import IMG_FORMATS
 
 from seafec.data.images import list_images
 from seafec.data.splits import k_folds
@@ -63,6 +64,8 @@ def read_dataset(path: Path) -> Dataset:
         entries = next((config[key] for key in keys if config.get(key) not in (None, "", "null", "~", "None")), [])
         entries = entries if isinstance(entries, list) else [entries]
         images = [image for entry in entries for image in _images(_locate(str(entry), config, path))]
+        for image in images:
+            _check_image(image)
         if images:
             parts[part] = [Photo(image, read_boxes(label_file(image), len(names))) for image in images]
             files += [*images, *filter(Path.exists, map(label_file, images))]
@@ -105,6 +108,17 @@ def _images(place: Path) -> list[Path]:
     return [place.parent / line.strip().replace("\\", "/") for line in lines if line.strip()]
 
 
+def _check_image(image: Path) -> None:
+    """Ultralytics would leave out what it cannot read, and score the rest."""
+    if image.suffix[1:].lower() not in IMG_FORMATS:
+        raise ValueError(f"Ultralytics does not read {image.suffix} files: convert {image} to JPEG or PNG.")
+    try:
+        with Image.open(image) as opened:
+            opened.verify()
+    except (OSError, SyntaxError, ImportError) as error:  # Ultralytics makes Pillow try a HEIF plug-in
+        raise ValueError(f"{image} is missing, or is not an image that can be read.") from error
+
+
 def label_file(image: Path) -> Path:
     """As in Ultralytics: the last folder called images becomes labels, and without one it lies beside the image."""
     folder = "/labels/".join(f"{image.parent.as_posix()}/".rsplit("/images/", 1))
@@ -135,12 +149,10 @@ def _box(line: str, classes: int) -> Box:
         xs, ys = values[::2], values[1::2]
     else:
         raise ValueError(f"expected a class, then x y width height or corner points, but got {len(values) + 1} fields")
-    # The corner of a turned box may lie somewhat outside the photo.
-    if not all(math.isfinite(value) and -1 <= value <= 2 for value in values):
+    slack = 0.01 if len(values) == 4 else 0.5  # the corner of a turned box may lie well outside the photo
+    if not all(-slack <= value <= 1 + slack for value in values):
         raise ValueError("coordinates must be shares of the image's sides, from 0 to 1, not pixels")
     left, right, top, bottom = (min(max(edge, 0), 1) for edge in (min(xs), max(xs), min(ys), max(ys)))
-    if len(values) == 4 and min(values[2:]) < 0:
-        raise ValueError("the width or height is negative")
     return Box(int(label), (left + right) / 2, (top + bottom) / 2, right - left, bottom - top)
 
 

@@ -50,9 +50,11 @@ def record(model: Any) -> None:
     model.differs_from_yaml_file = True
 
 
-def forget_predictor(yolo: Any) -> None:
-    """A `YOLO` keeps the predictor of its last call, which may hold a copy of the model as it was."""
-    yolo.predictor = None
+def forget_stock_model(yolo: Any) -> None:
+    """A `YOLO` keeps the model as it was in its predictor, and in the checkpoint that `save` and `resume` read."""
+    yolo.predictor = yolo.ckpt_path = None
+    if yolo.ckpt:
+        yolo.ckpt = yolo.ckpt | {"model": yolo.model, "ema": None, "optimizer": None, "epoch": -1}
 
 
 def preset_convs(placement: str, model: Any) -> list[nn.Module]:

@@ -49,7 +49,8 @@ def wrap_layers(model: nn.Module) -> None:
 def match_norms(layer: ConvLike, host: nn.Module) -> None:
     """Give the norms inside the settings that they get when training rebuilds the model."""
     if isinstance(host, nn.BatchNorm2d):
-        layer.apply_norm_settings(dict.fromkeys(layer.norm_settings(), {"eps": host.eps, "momentum": host.momentum}))  # noqa: RUF024
+        settings = {"eps": host.eps, "momentum": host.momentum}
+        layer.apply_norm_settings(dict.fromkeys(layer.norm_settings(), settings))
 
 
 def _check_place(model: nn.Module, name: str) -> None:

@@ -20,7 +20,7 @@ def get_flops(stock: Callable[..., float], model: Any, imgsz: int | Sequence[int
         return stock(model, imgsz)
     try:
         return _count(unwrap_model(model), (imgsz, imgsz) if isinstance(imgsz, int) else imgsz)
-    except RuntimeError:  # a head that needs values, as YOLO-World's does, gets the estimate
+    except (RuntimeError, AttributeError):  # a head that needs values, as YOLO-World's does, gets the estimate
         return stock(model, imgsz)
 
 

@@ -27,7 +27,7 @@ def install() -> None:
     torch.serialization.add_safe_globals([SeafecConv, *LAYERS.values()])
 
     register_finisher("ultralytics.nn.tasks.BaseModel", building.record)
-    register_finisher("ultralytics.engine.model.Model", building.forget_predictor)
+    register_finisher("ultralytics.engine.model.Model", building.forget_stock_model)
     for placement in PLACEMENTS:
         register_preset(
             placement, "ultralytics.nn.tasks.BaseModel", functools.partial(building.preset_convs, placement)

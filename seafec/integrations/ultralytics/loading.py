@@ -4,10 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import nn
+from torch.nn.modules.batchnorm import _NormBase
+from ultralytics.nn.modules import Conv
 from ultralytics.utils import LOGGER
 
 from seafec.integrations.ultralytics.building import record
-from seafec.integrations.ultralytics.conv import match_norms, our_layers
+from seafec.integrations.ultralytics.conv import SeafecConv, match_norms, our_layers
 from seafec.integrations.ultralytics.table import Options, build, describe, planned_layers
 from seafec.layers.base import ConvLike
 from seafec.patching.patch import swapped
@@ -27,6 +29,11 @@ def load(stock: Callable[..., Any], model: Any, weights: Any, *args: Any, **kwar
             f"the weights have a {type(theirs[lost[0]]).__name__} at {lost[0]} and this model does not, so it would "
             "be lost. Open that checkpoint itself with YOLO(...), or load it into the yaml that it was trained from."
         )
+    if fused := _norms(model) & _norms(source, present=False):
+        raise ValueError(
+            f"the weights were fused for inference, so training would start without the norm of {min(fused)}. "
+            "Open the checkpoint again, and train before fuse() or, in Ultralytics 8.3, before predict() and val()."
+        )
     plan = {f"model.{name}": options for name, options in planned_layers(model.yaml, model.model).items()}
     offered = dict(named_convs(source))
     stand_ins: dict[str, Any] = {}
@@ -35,11 +42,6 @@ def load(stock: Callable[..., Any], model: Any, weights: Any, *args: Any, **kwar
         asked, other = plan[name].get("weights"), offered.get(name)
         if other is None or not _fits(layer, other, name) or (asked == "reset" and name not in theirs):
             skipped[name] = _plain_conv(layer)  # soaks up whatever the weights hold under that name
-        elif other.bias is not None and layer.bias is None:
-            raise ValueError(
-                f"the weights at {name} were fused for inference, which has removed their norm. "
-                "Open the checkpoint again, and patch or load it before predict(), val() or fuse()."
-            )
         elif isinstance(other, ConvLike):
             if describe(other) != describe(layer):
                 stand_ins[name] = _like(other, layer, asked, name)
@@ -63,6 +65,12 @@ def load(stock: Callable[..., Any], model: Any, weights: Any, *args: Any, **kwar
             "the yaml says `weights: reset` there, or the checkpoint has no conv of that name and shape."
         )
     return result
+
+
+def _norms(model: nn.Module, present: bool = True) -> set[str]:
+    """The names of the `Conv` modules that still have their norm, or of those that have lost it."""
+    convs = ((name, module) for name, module in model.named_modules() if isinstance(module, Conv | SeafecConv))
+    return {name for name, conv in convs if isinstance(getattr(conv, "bn", None), _NormBase) == present}
 
 
 def _fits(layer: ConvLike, other: nn.Conv2d | ConvLike, name: str) -> bool:
