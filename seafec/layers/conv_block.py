@@ -6,6 +6,9 @@ import torch
 import torch.fx
 from torch import Tensor, nn
 
+from seafec.layers.channels_last import backend_for, convolve, holds, run_fused
+from seafec.ops.msea import norm_act
+
 
 @torch.fx.wrap
 def instance_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
@@ -24,8 +27,27 @@ class InstanceNorm(nn.InstanceNorm2d):
         return instance_norm(x, self.weight, self.bias, self.eps)
 
 
-def conv_block(in_channels: int, out_channels: int, kernel_size: int = 3, **factory: Any) -> nn.Sequential:
-    return nn.Sequential(
+class ConvBlock(nn.Sequential):
+    """What `conv_block` builds."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        backend = backend_for(self, x, lambda _: self.is_intact())
+        return super().forward(x) if backend == "reference" else run_fused(self.fused, x, backend)
+
+    def is_intact(self) -> bool:
+        return holds(self, nn.Conv2d, InstanceNorm, nn.LeakyReLU)
+
+    def fused(self, x: Tensor, backend: str) -> Tensor:
+        return self.activate(convolve(self[0], x, backend), backend)
+
+    def activate(self, x: Tensor, backend: str) -> Tensor:
+        """The steps after the convolution, on (N, H, W, C)."""
+        _, norm, act = self
+        return norm_act(backend, x, norm.weight.float(), norm.bias.float(), norm.eps, act.negative_slope)[0]
+
+
+def conv_block(in_channels: int, out_channels: int, kernel_size: int = 3, **factory: Any) -> ConvBlock:
+    return ConvBlock(
         nn.Conv2d(in_channels, out_channels, kernel_size, padding=kernel_size // 2, bias=False, **factory),
         InstanceNorm(out_channels, **factory),
         nn.LeakyReLU(),

@@ -5,8 +5,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from seafec.layers.conv_block import conv_block
+from seafec.layers.channels_last import backend_for, concatenate, may_overwrite, run_fused
+from seafec.layers.conv_block import ConvBlock, InstanceNorm, conv_block
 from seafec.layers.spa import SPA
+
+_STOCK = (InstanceNorm, nn.AdaptiveAvgPool2d, nn.Conv2d, nn.LeakyReLU, nn.ReLU, nn.Sequential, nn.Sigmoid)
+
+
+def knows(part: Any) -> bool:
+    """Whether the fused path can stand in for an MSCA, or for a module inside one."""
+    return part.is_intact() if type(part) in (MSCA, ConvBlock, SPA) else type(part) in _STOCK
 
 
 class MSCA(nn.Module):
@@ -43,8 +51,26 @@ class MSCA(nn.Module):
         )
 
     def forward(self, x: Tensor) -> Tensor:
+        backend = backend_for(self, x, knows if self.is_intact() else lambda _: False)
+        if backend != "reference":
+            return run_fused(self.fused, x, backend)
         x1 = self.first(x)
         x2 = self.second(x1)
         scales = torch.cat([x1, x2, self.third(x2)], -3)
         refined = self.spa(scales)
         return refined * self.se(refined) + scales
+
+    def is_intact(self) -> bool:
+        return type(self.first) is type(self.second) is type(self.third) is ConvBlock and type(self.spa) is SPA
+
+    def fused(self, x: Tensor, backend: str) -> Tensor:
+        return self.refine(self.first.fused(x, backend), backend)
+
+    def refine(self, x1: Tensor, backend: str) -> Tensor:
+        """The steps after the first block, on (N, H, W, C)."""
+        x2 = self.second.fused(x1, backend)
+        scales = concatenate([x1, x2, self.third.fused(x2, backend)])
+        del x1, x2  # so that the maps below reuse their memory
+        refined = self.spa.fused(scales, backend)
+        gate = self.se(refined.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+        return scales.addcmul_(refined, gate) if may_overwrite(scales) else scales.addcmul(refined, gate)

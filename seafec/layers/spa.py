@@ -3,7 +3,10 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+
+from seafec.layers.channels_last import backend_for, convolve, holds, may_overwrite, run_fused
 
 
 class SPA(nn.Module):
@@ -24,4 +27,19 @@ class SPA(nn.Module):
         self.project = nn.Conv2d(channels, channels, 1, **factory)
 
     def forward(self, x: Tensor) -> Tensor:
+        backend = backend_for(self, x, lambda _: self.is_intact())
+        if backend != "reference":
+            return run_fused(self.fused, x, backend)
         return self.project(self.attend(x) * x) + x
+
+    def is_intact(self) -> bool:
+        conv = nn.Conv2d
+        return holds(self.attend, conv, nn.ReLU, conv, conv, conv) and type(self.project) is conv
+
+    def fused(self, x: Tensor, backend: str) -> Tensor:
+        first, _, *rest = self.attend
+        in_place = may_overwrite(x)
+        attention = F.relu(convolve(first, x, backend), in_place)
+        for conv in rest:
+            attention = convolve(conv, attention, backend)
+        return convolve(self.project, attention.mul_(x) if in_place else attention * x, backend, plus=x)

@@ -1,5 +1,6 @@
 """MSEA-Net, a light U-Net for weeds in drone imagery."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,12 +8,15 @@ import torch.fx
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from seafec.layers.channels_last import backend_for, is_pointwise, linear
 from seafec.layers.conv_block import conv_block
 from seafec.layers.eeba import EEBA
-from seafec.layers.msca import MSCA
+from seafec.layers.msca import MSCA, knows
+from seafec.layers.sobel import Sobel
 
 WIDTHS = (32, 64, 128, 256, 512)
 STRIDE = 2 ** len(WIDTHS)
+PIXELS_PER_THREAD = 256 * 256  # in a part of a batch, whose maps then stay in the cache
 
 
 @torch.fx.wrap
@@ -71,11 +75,59 @@ class MSEANet(nn.Module):
 
     def forward(self, image: Tensor) -> Tensor:
         x = pad_to_stride(image, self.in_channels)
+        backend = backend_for(self, x, _knows)
+        if backend == "reference":
+            return crop_like(self._logits(x, backend), image)
+        # Blocks keep their input's memory format, so one conversion serves them all.
+        logits = [self._logits(part.clone(memory_format=torch.channels_last), backend) for part in _parts(x)]
+        return crop_like(torch.cat(logits) if x.dim() == 4 else logits[0][0], image)
+
+    def _logits(self, x: Tensor, backend: str) -> Tensor:
         skips: list[Tensor] = []
         for stage in self.encoder:
             x = stage(F.max_pool2d(x, 2) if skips else x)
             skips.append(x)
         x = self.bottleneck(x)
         for upsample, stage in zip(self.upsample, self.decoder, strict=True):
-            x = stage(torch.cat([upsample(x), skips.pop()], -3))
-        return crop_like(self.head(x), image)
+            if backend != "reference" and _can_merge(upsample, stage):
+                x = _merged_decoder_stage(upsample, stage, x, skips.pop(), backend)
+            else:
+                x = stage(torch.cat([upsample(x), skips.pop()], -3))
+        return self.head(x)
+
+
+def _knows(part: nn.Module) -> bool:
+    """All these treat each image alone, which lets a batch run in parts."""
+    return knows(part) or type(part) in (EEBA, Sobel, nn.ConvTranspose2d, nn.MaxPool2d, nn.ModuleList)
+
+
+def _parts(x: Tensor) -> Sequence[Tensor]:
+    if x.dim() == 3:
+        return [x[None]]
+    if not x.is_cpu or torch.compiler.is_compiling():
+        return [x]
+    return x.split(max(PIXELS_PER_THREAD * torch.get_num_threads() // (x.shape[2] * x.shape[3]), 1))
+
+
+def _can_merge(upsample: Any, stage: Any) -> bool:
+    if type(upsample) is not nn.ConvTranspose2d or type(stage) is not MSCA:
+        return False
+    geometry = upsample.kernel_size, upsample.stride, upsample.padding, upsample.dilation, upsample.groups
+    biases = upsample.bias is not None and stage.first[0].bias is None
+    return geometry == ((2, 2), (2, 2), (0, 0), (1, 1), 1) and biases and is_pointwise(stage.first[0])
+
+
+def _merged_decoder_stage(upsample: Any, stage: Any, x: Tensor, skip: Tensor, backend: str) -> Tensor:
+    """`stage(cat([upsample(x), skip]))` with neither map built: the upsampling and the first conv are both linear."""
+    x, skip, width = x.permute(0, 2, 3, 1), skip.permute(0, 2, 3, 1), upsample.out_channels
+    weight = stage.first[0].weight.flatten(1)
+    of_upsampled, of_skip = weight[:, :width], weight[:, width:]
+    if x.shape[0] * x.shape[1] * x.shape[2] > width:  # enough pixels to repay multiplying the two weights
+        quads = linear(x, F.linear(upsample.weight.flatten(2).mT, of_upsampled).flatten(1).T)
+    else:
+        quads = F.linear((x @ upsample.weight.flatten(1)).unflatten(3, (width, 4)).mT, of_upsampled)
+    quads = quads.reshape(*x.shape[:3], 2, 2, -1).transpose(2, 3)
+    x = linear(skip, of_skip, of_upsampled @ upsample.bias, plus=quads)
+    del skip, quads
+    x = stage.first.activate(x, backend)
+    return stage.refine(x, backend).permute(0, 3, 1, 2)

@@ -1,0 +1,195 @@
+"""A depthwise convolution, a tile at a time.
+
+A task copies its tile's rows, zero-padded, into a small ring. There a tap is a constant offset, and rows no longer
+collide in the cache, as those of a map with power-of-two sides do. A tile's rows lie `dilation` apart, so the ring
+holds no more rows than the filter has.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from llvmlite import ir
+from numba.core import types
+from torch import Tensor
+
+from seafec.ops.cpu.codegen import I32, PointerType, call, primitive
+from seafec.ops.cpu.launch import kernel
+from seafec.ops.cpu.simd import (
+    LANES,
+    ONE,
+    Count,
+    Floats,
+    full,
+    inline,
+    load,
+    load_first,
+    load_strided,
+    stack,
+    store,
+    store_first,
+    store_strided,
+)
+from seafec.ops.pages import empty_map
+
+ROWS, COLUMNS, SLAB = 32, 64, 32  # the most rows, columns and channels in a tile
+LINE = 16  # floats in a cache line
+PIXEL = Count(SLAB // LANES)
+RUN = Count(8)  # pixels at once: enough independent sums to keep the multipliers busy
+
+
+class Tiling(NamedTuple):
+    height: int
+    width: int
+    channels: int
+    size: int
+    dilation: int
+    down: int
+    across: int
+    slabs: int
+
+
+def depthwise(x: Tensor, filters: Tensor, bias: Tensor, dilation: int) -> list[Tensor]:
+    tiling, y = _tiling(x, filters, dilation), empty_map(x.shape)
+    tasks = x.shape[0] * tiling.down * tiling.across * tiling.slabs
+    _convolve(tasks, y, x.float(), torch.cat([filters.flatten(1).T, bias[None]]), tiling)
+    return [y.to(x.dtype)]
+
+
+def depthwise_backward(
+    grads: list[Tensor], kept: list[Tensor], x: Tensor, filters: Tensor, bias: Tensor, dilation: int
+) -> list[Tensor]:
+    tiling, dy = _tiling(x, filters, dilation), grads[0].float()
+    sums = dy.new_empty((x.shape[0] * tiling.down * tiling.across, tiling.size**2, tiling.channels))
+    _correlate(len(sums) * tiling.slabs, sums, x.float(), dy, tiling, Count(tiling.size))
+    (dx,) = depthwise(dy, filters.flip(2, 3), torch.zeros_like(bias), dilation)
+    return [dx.to(x.dtype), sums.sum(0).T.contiguous().view(filters.shape), dy.sum((0, 1, 2))]
+
+
+def _tiling(x: Tensor, filters: Tensor, dilation: int) -> Tiling:
+    _, height, width, channels = x.shape
+    size = filters.shape[-1]
+    if filters.shape != (channels, 1, size, size):
+        raise RuntimeError(f"depthwise filters {tuple(filters.shape)} do not fit {channels} channels")
+    down = dilation * -(-height // (ROWS * dilation))
+    return Tiling(height, width, channels, size, dilation, down, -(-width // COLUMNS), -(-channels // SLAB))
+
+
+class Tile(NamedTuple):
+    origin: int  # the offset of its first value in the map
+    top: int
+    left: int
+    channel: int
+    rows: int
+    columns: int
+    channels: int
+
+
+@inline
+def _tile(task: int, t: Tiling) -> Tile:
+    tile, channel = task // t.slabs, task % t.slabs * SLAB
+    sample, band, left = tile // (t.across * t.down), tile // t.across % t.down, tile % t.across * COLUMNS
+    top = band // t.dilation * ROWS * t.dilation + band % t.dilation
+    rows = min(ROWS, (t.height - top + t.dilation - 1) // t.dilation)
+    origin = ((sample * t.height + top) * t.width + left) * t.channels + channel
+    return Tile(origin, top, left, channel, rows, min(COLUMNS, t.width - left), min(SLAB, t.channels - channel))
+
+
+@primitive(PointerType, returns=types.none)
+def _prefetch(builder: ir.IRBuilder, pointer: Any) -> None:
+    """A hint, so the address need not be valid."""
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(2), I32(1))
+
+
+@inline
+def _to_strip(strip: Floats, pitch: int, pixels: Floats, count: int, tile: Tile, t: Tiling) -> None:
+    """A strip holds a row of `pitch` registers for each block of the tile's channels."""
+    for pixel in range(count):
+        if tile.channels == SLAB:
+            store_strided(strip + pixel * LANES, load(pixels + pixel * t.channels, PIXEL), pitch * LANES)
+            continue
+        for channel in range(0, tile.channels, LANES):
+            values = load_first(pixels + (pixel * t.channels + channel), tile.channels - channel)
+            store(strip + (channel * pitch + pixel * LANES), values)
+
+
+@inline
+def _from_strip(pixels: Floats, strip: Floats, pitch: int, count: int, tile: Tile, t: Tiling) -> None:
+    for pixel in range(count):
+        if tile.channels == SLAB:
+            store(pixels + pixel * t.channels, load_strided(strip + pixel * LANES, PIXEL, pitch * LANES))
+            continue
+        for channel in range(0, tile.channels, LANES):
+            values = load(strip + (channel * pitch + pixel * LANES), ONE)
+            store_first(pixels + (pixel * t.channels + channel), values, tile.channels - channel)
+
+
+@inline
+def _clear(strip: Floats, pitch: int) -> Floats:
+    for pixel in range(pitch):
+        store(strip + pixel * SLAB, full(0.0, PIXEL))
+    return strip
+
+
+@inline
+def _read_row(ring: Floats, pitch: int, x: Floats, row: int, tile: Tile, t: Tiling) -> None:
+    """Put the row that lies `row` steps into the padded tile in its place in the ring, whose margins stay zero."""
+    reach, down = t.size // 2 * t.dilation, (row - t.size // 2) * t.dilation
+    strip = ring + row % t.size * pitch * SLAB
+    if 0 <= tile.top + down < t.height:
+        start, stop = max(-reach, -tile.left), min(tile.columns + reach, t.width - tile.left)
+        source = x + (tile.origin + (down * t.width + start) * t.channels)
+        _to_strip(strip + (start + reach) * LANES, pitch, source, stop - start, tile, t)
+    else:
+        _clear(strip, pitch)
+
+
+@kernel
+def _convolve(task: int, y: Floats, x: Floats, weights: Floats, t: Tiling) -> None:
+    """`weights` is (taps + 1, channels), with the bias last."""
+    tile, k, step = _tile(task, t), t.size, t.dilation * t.width * t.channels
+    pitch = (tile.columns + len(RUN) - 1) // len(RUN) * len(RUN) + (k - 1) * t.dilation
+    ring, taps, results = _clear(stack(k * pitch * SLAB), k * pitch), stack((k * k + 1) * SLAB), stack(pitch * SLAB)
+    _to_strip(taps, k * k + 1, weights + tile.channel, k * k + 1, tile, t)
+    for row in range(1 - k, tile.rows):
+        _read_row(ring, pitch, x, row + k - 1, tile, t)
+        if row < 0:
+            continue
+        at, oldest = tile.origin + row * step, row % k
+        for channel in range(0, tile.channels, LANES):
+            filters = taps + channel * (k * k + 1)
+            for column in range(0, tile.columns, len(RUN)):
+                # Hardware does not foresee the jump to the next row, so fetch it while the multipliers work.
+                ahead = at + (column + channel % LINE // 2) * t.channels + channel // LINE * LINE
+                for pixel in range(LANES // 2):
+                    _prefetch(x + (ahead + (k // 2 + 1) * step + pixel * t.channels))
+                    _prefetch(y + (ahead + pixel * t.channels))
+                sums = full(0.0, RUN) + load(filters + k * k * LANES, ONE)
+                for i in range(k):
+                    slot = oldest + i - (k if oldest + i >= k else 0)
+                    line = ring + ((slot * SLAB + channel) * pitch + column * LANES)
+                    for j in range(k):
+                        sums += load(line + j * t.dilation * LANES, RUN) * load(filters + (i * k + j) * LANES, ONE)
+                store(results + (channel * pitch + column * LANES), sums)
+        _from_strip(y + at, results, pitch, tile.columns, tile, t)
+
+
+@kernel
+def _correlate(task: int, sums: Floats, x: Floats, dy: Floats, t: Tiling, size: Count) -> None:
+    """Each tile's share of the filters' gradient, (tiles, taps, channels)."""
+    tile, k, step = _tile(task, t), t.size, t.dilation * t.width * t.channels
+    pitch = tile.columns + (k - 1) * t.dilation
+    ring, taps = _clear(stack(k * pitch * SLAB), k * pitch), _clear(stack(k * k * SLAB), k * k)
+    grads = stack(pitch * SLAB)
+    for row in range(1 - k, tile.rows):
+        _read_row(ring, pitch, x, row + k - 1, tile, t)
+        if row < 0:
+            continue
+        _to_strip(grads, pitch, dy + (tile.origin + row * step), tile.columns, tile, t)
+        for channel in range(0, tile.channels, LANES):
+            for i in range(k):
+                line, out = ring + (row + i) % k * pitch * SLAB, taps + (channel * k + i * LANES) * k
+                products = load(out, size)
+                for at in range(channel * pitch, channel * pitch + tile.columns * LANES, LANES):
+                    products += load_strided(line + at, size, t.dilation * LANES) * load(grads + at, ONE)
+                store(out, products)
+    _from_strip(sums + (task // t.slabs * k * k * t.channels + tile.channel), taps, k * k, k * k, tile, t)

@@ -1,0 +1,44 @@
+"""MSEA-Net's fused ops: the two steps that torch runs slowly. Maps are (N, H, W, C), and weights are float32."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from seafec.ops.library import FusedOp
+
+
+def _depthwise_reference(x: Tensor, filters: Tensor, bias: Tensor, dilation: int) -> list[Tensor]:
+    padding = dilation * (filters.shape[-1] // 2)
+    return [F.conv2d(x.permute(0, 3, 1, 2), filters, bias, 1, padding, dilation, len(filters)).permute(0, 2, 3, 1)]
+
+
+#: A depthwise convolution that keeps the size, with `filters` (C, 1, k, k) for an odd k, and `bias` (C,).
+depthwise = FusedOp(
+    "depthwise",
+    "Tensor x, Tensor filters, Tensor bias, int dilation",
+    family="depthwise",
+    fake=lambda x, *_: [x.new_empty(x.shape)],
+    reference=_depthwise_reference,
+)
+
+
+def _norm_act_fake(x: Tensor, *_: object) -> list[Tensor]:
+    return [x.new_empty(x.shape), x.new_empty((x.shape[0], 2, x.shape[3]), dtype=torch.float32)]
+
+
+def _norm_act_reference(x: Tensor, weight: Tensor, bias: Tensor, eps: float, slope: float) -> list[Tensor]:
+    centred = x - x.mean((1, 2), keepdim=True)
+    variance = centred.square().mean((1, 2), keepdim=True)
+    return [F.leaky_relu(centred * (variance + eps).rsqrt() * weight + bias, slope)]
+
+
+#: An affine instance norm and a leaky ReLU, then the (N, 2, C) means and reciprocal deviations, which the backward
+#: pass reuses.
+norm_act = FusedOp(
+    "norm_act",
+    "Tensor x, Tensor weight, Tensor bias, float eps, float slope",
+    family="norm_act",
+    fake=_norm_act_fake,
+    reference=_norm_act_reference,
+    kept=1,
+)
