@@ -7,6 +7,8 @@ from hypothesis import HealthCheck, settings
 
 # These keep ONNX Runtime, OpenVINO and Ultralytics off the network.
 os.environ.update(CI="true", ORT_DISABLE_TELEMETRY="1", YOLO_OFFLINE="true", YOLO_AUTOINSTALL="false")
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=25, database=None, suppress_health_check=list(HealthCheck)

@@ -5,10 +5,11 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from seafec.layers.fused import run_fused
 from seafec.layers.stored import StoredModule
-from seafec.layers.whole import run_whole
-from seafec.ops.dispatch import choose, compute_dtype, is_traced, why_plain
+from seafec.ops.dispatch import choose, is_traced, why_plain
 from seafec.ops.geometry import Geometry
+from seafec.ops.layer import is_channels_last
 from seafec.ops.recompute import recomputed
 
 Size = int | tuple[int, int]
@@ -23,7 +24,7 @@ def fusable(cls: Any) -> Any:
     return cls
 
 
-def _knows(child: nn.Module) -> bool:
+def knows(child: nn.Module) -> bool:
     kind = type(child)
     if kind is nn.Conv2d:
         return child._parameters["bias"] is None
@@ -66,37 +67,27 @@ class ConvLike(StoredModule):
         """The layer before its bias, by calling its children."""
         raise NotImplementedError
 
-    def fused(self, x: Tensor, backend: str) -> Tensor:
-        """The same through `backend`'s ops, from (N, H, W, C) to (N, h, w, out_channels)."""
-        raise NotImplementedError
-
     def forward(self, x: Tensor) -> Tensor:
         if not isinstance(x, torch.fx.Proxy):
             if x.dim() == 3:
                 return self.forward(x[None])[0]
             self._check_input(x)
         self.check_children()
-        backend = choose(self, x, _knows)
-        if backend == "triton":
-            y = run_whole(self, x)
-        elif backend != "reference":
-            y = self.fused(x.to(compute_dtype(x)).permute(0, 2, 3, 1).contiguous(), backend).permute(0, 3, 1, 2)
-        elif self._should_recompute(x):
-            y = recomputed(self, self.reference, x)
-        else:
-            y = self.reference(x)
-        if self.bias is not None:
-            y = y + self.bias.to(y.dtype)[:, None, None]
+        backend = choose(self, x, knows)
+        y = self._plain(x) if backend == "reference" else run_fused(self, x, backend)
+        return y if self.bias is None else y + self.bias.to(y.dtype)[:, None, None]
+
+    def _plain(self, x: Tensor) -> Tensor:
+        y = recomputed(self, self.reference, x) if self._should_recompute(x) else self.reference(x)
         if is_traced(x):
             return y
-        channels_last = x.stride(1) == 1 and not x.is_contiguous()
-        return y.contiguous(memory_format=torch.channels_last if channels_last else torch.contiguous_format)
+        return y.contiguous(memory_format=torch.channels_last if is_channels_last(x) else torch.contiguous_format)
 
     def check_children(self) -> None:
         """Raise if a host has rewritten the convs inside, as some do to change a backbone's output stride."""
 
-    def _check_conv(self, conv: nn.Module, stride: int, dilation: int) -> None:
-        built = (stride, stride), (dilation, dilation)
+    def _check_conv(self, name: str, stride: int, dilation: int) -> None:
+        conv, built = self._modules[name], ((stride, stride), (dilation, dilation))
         if isinstance(conv, nn.Conv2d) and (conv.stride, conv.dilation) != built:
             raise RuntimeError(
                 f"the stride or dilation of a conv inside {type(self).__name__} was changed after it was built. "
@@ -121,7 +112,7 @@ class ConvLike(StoredModule):
             and self.training
             and torch.is_grad_enabled()
             and not torch.compiler.is_compiling()
-            and not why_plain(self, x, _knows)
+            and not why_plain(self, x, knows)
         )
 
     def reset_parameters(self) -> None:

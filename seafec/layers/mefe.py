@@ -4,14 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from seafec.layers import norms
 from seafec.layers.base import ConvLike, Device, Size, fusable, whole
 from seafec.layers.norms import normalize
 from seafec.ops import reference
-from seafec.ops.mefe import enhance, upsample_edges
 
 
 @fusable
@@ -65,42 +62,14 @@ class MEFE(ConvLike):
         self.fuse = nn.Conv2d(width, out_channels, 1, bias=False, **factory)
 
     def reference(self, x: Tensor) -> Tensor:
-        height, width = self.geometry.output_size(x.shape[2]), self.geometry.output_size(x.shape[3])
-        if self.geometry.margin:
-            x = F.pad(x, [self.geometry.margin] * 4)
-        features = reference.upsample(self._contexts(x), self.scales, height, width, self.pooling == "grid")
-        return self.fuse(features + normalize(self.norm, self.mix(self.edge(reference.edges(features)))).sigmoid())
+        grid = self.pooling == "grid"
+        return reference.mefe(x, self.geometry, self.scales, grid, self.context.values(), self._refine, self.fuse)
 
-    def _contexts(self, x: Tensor) -> list[Tensor]:
-        return [
-            context(reference.pool(x, scale, self.geometry.stride, self.pooling == "grid"))
-            for scale, context in zip(self.scales, self.context.values(), strict=True)
-        ]
-
-    def fused(self, x: Tensor, backend: str) -> Tensor:
-        return F.linear(self.enhanced(x, backend), self.fuse.weight.flatten(1))
-
-    def enhanced(self, x: Tensor, backend: str) -> Tensor:
-        """The fused path up to the last convolution, which SEAFEC folds into its blend."""
-        size = [self.geometry.output_size(side) for side in x.shape[1:3]]
-        if self.geometry.margin:
-            x = F.pad(x, [0, 0] + [self.geometry.margin] * 4)
-        scales, grid = list(self.scales), self.pooling == "grid"
-        if not torch.is_grad_enabled():
-            stages = [stage for context in self.context.values() for stage in context.stages()]  # type: ignore[operator]
-            every_norm = [*(norm for _, norm in stages), self.norm]
-            if not any(norm.training for norm in every_norm):
-                weights = [tensor for conv, norm in stages for tensor in (conv.weight, *norms.tensors(norm))]
-                refine = [self.edge.weight, self.mix.weight, *norms.tensors(self.norm)]
-                eps = [norm.eps for norm in every_norm]
-                return enhance(backend, x, weights, refine, eps, scales, self.geometry.stride, grid)[0]
-        contexts = [context.permute(0, 2, 3, 1) for context in self._contexts(x.permute(0, 3, 1, 2))]
-        features, edges = upsample_edges(backend, contexts, self.edge.weight.float(), scales, size, grid)
-        mixed = F.linear(edges, torch.block_diag(*self.mix.weight.flatten(1).chunk(len(scales))))
-        return features + normalize(self.norm, mixed.permute(0, 3, 1, 2)).sigmoid().permute(0, 2, 3, 1)
+    def _refine(self, edges: Tensor) -> Tensor:
+        return normalize(self.norm, self.mix(self.edge(edges)))
 
     def check_children(self) -> None:
-        self._check_conv(self.edge, 1, 1)
+        self._check_conv("edge", 1, 1)
 
     def arguments(self) -> dict[str, Any]:
         return {**super().arguments(), "scales": self.scales, "pooling": self.pooling}
@@ -127,13 +96,9 @@ class Context(nn.Module):
         self.spread = nn.Conv2d(channels, channels, 3, padding=1, groups=channels, bias=False, **factory)
         self.spread_norm = nn.BatchNorm2d(channels, **factory)
 
-    def stages(self) -> list[tuple[nn.Conv2d, nn.BatchNorm2d]]:
-        return [(self.reduce, self.reduce_norm), (self.spread, self.spread_norm)]
-
     def forward(self, x: Tensor) -> Tensor:
-        for conv, norm in self.stages():
-            x = normalize(norm, conv(x)).relu()
-        return x
+        x = normalize(self.reduce_norm, self.reduce(x)).relu()
+        return normalize(self.spread_norm, self.spread(x)).relu()
 
 
 torch.fx.wrap("normalize")

@@ -22,20 +22,6 @@ def has_batch_statistics(norm: Norm, count: int) -> bool:
     return norm.training and (count > 1 or is_synchronised(norm))
 
 
-def track(norm: Norm, mean: Tensor, variance: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """Do what `norm` does with a batch's statistics: share them between processes and update the running ones."""
-    total: Tensor | int = count
-    if is_synchronised(norm):
-        from torch.distributed.nn.functional import all_reduce
-
-        mean = mean.double()
-        sums = count * torch.stack([torch.ones_like(mean), mean, variance + mean * mean])
-        total, first, second = all_reduce(sums, group=norm.process_group or dist.group.WORLD)
-        mean, variance = (first / total).float(), (second / total - (first / total) ** 2).float()
-    update(norm, mean, variance * (total / (total - 1)))
-    return mean, variance
-
-
 @torch.no_grad()
 def update(norm: Norm, mean: Tensor, unbiased_variance: Tensor) -> None:
     """Move the running statistics toward a batch's."""
@@ -44,10 +30,6 @@ def update(norm: Norm, mean: Tensor, unbiased_variance: Tensor) -> None:
     momentum = 1 / norm.num_batches_tracked if norm.momentum is None else norm.momentum
     norm.running_mean += momentum * (mean - norm.running_mean)
     norm.running_var += momentum * (unbiased_variance - norm.running_var)
-
-
-def tensors(norm: Norm) -> list[Tensor]:
-    return [norm.weight, norm.bias, norm.running_mean, norm.running_var]  # type: ignore[list-item]
 
 
 def is_synchronised(norm: Norm) -> bool:

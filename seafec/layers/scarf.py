@@ -7,13 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from seafec.layers import norms
-from seafec.layers.base import ConvLike, Device, Size, _knows, fusable
+from seafec.layers.base import ConvLike, Device, Size, fusable, knows
 from seafec.layers.norms import normalize
 from seafec.layers.takeover import conv_arguments, match_state, refuse_conv_weights
 from seafec.ops import reference
 from seafec.ops.dispatch import is_traced
-from seafec.ops.scarf import patch_moments, scarf
+from seafec.ops.reference import plus_identity
 
 
 @fusable
@@ -81,8 +80,7 @@ class SCARF(ConvLike):
     def reference(self, x: Tensor) -> Tensor:
         steps: tuple[reference.TapStep, ...] = self.attend, self._features, self.project
         if self._can_export_folded(x):
-            weights = self._folded(x.permute(0, 2, 3, 1), "reference")
-            steps = reference.steps_by_tap(*weights, self.project.weight, self.geometry, self.groups)
+            steps = reference.steps_by_tap(*self._folded(), self.project.weight, self.geometry, self.groups)
         attend, features, project = steps
         return reference.scarf(x, self.geometry, self.in_channels, attend, features, self.eca, project)
 
@@ -91,7 +89,7 @@ class SCARF(ConvLike):
         if not (torch.jit.is_tracing() or (is_traced(x) and torch.onnx.is_in_onnx_export())):
             return False
         return x.dtype == torch.float32 and not any(
-            child.training or child._forward_hooks or child._forward_pre_hooks or not _knows(child)
+            child.training or child._forward_hooks or child._forward_pre_hooks or not knows(child)
             for child in self.children()
         )
 
@@ -99,40 +97,21 @@ class SCARF(ConvLike):
         x = self.expand(x)
         return self.act(x if self.norm is None else normalize(self.norm, x))
 
-    def fused(self, x: Tensor, backend: str, scale: Tensor | None = None) -> Tensor:
-        filters, shifts, slope, attend = self._folded(x, backend)
-        eca, project = self.eca.weight.float().flatten(), self.project.weight.to(x.dtype).flatten(1)
-        scale = torch.ones_like(slope) if scale is None else scale
-        return scarf(backend, x, filters, shifts, slope, attend, eca, scale, project, list(self.geometry))[0]
-
-    def _folded(self, x: Tensor, backend: str) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """The op's filters, shifts, slope and attend, for an (N, H, W, C) input."""
-        channels, taps = self.in_channels, self.geometry.taps
-        filters, slope = self.expand.weight.float().reshape(channels, taps, taps), self.act.weight.float()
-        if self.norm is None:
-            filters, slope = filters + torch.eye(taps, device=x.device), slope + 1
-            shifts = self.expand.bias.float()  # type: ignore[union-attr]
+    def _folded(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The filters and shifts with the norm's running statistics folded in, the slope, and `attend`."""
+        shape, norm = (self.in_channels, self.geometry.taps), self.norm
+        if norm is None:
+            filters, slope = plus_identity(self.expand.weight, self.geometry.kernel_size), self.act.weight + 1
+            shifts: Any = self.expand.bias
         else:
-            filters, shifts = self._fold_norm(self.norm, x, filters, backend)
-        return filters, shifts.view(channels, taps), slope, self.attend.weight.float().reshape(channels, taps)
-
-    def _fold_norm(self, norm: norms.Norm, x: Tensor, filters: Tensor, backend: str) -> tuple[Tensor, Tensor]:
-        weight, bias, mean, variance = (tensor.float() for tensor in norms.tensors(norm))
-        count = x.shape[0] * self.geometry.output_size(x.shape[1]) * self.geometry.output_size(x.shape[2])
-        if norms.has_batch_statistics(norm, count):
-            # Sums of products, because autocast and TF32 would round a matrix product.
-            patch_mean, covariance, _ = patch_moments(backend, x, list(self.geometry))
-            mean = (filters * patch_mean[:, None]).sum(2)
-            variance = ((filters[:, :, None] * covariance[:, None]).sum(3) * filters).sum(2).clamp_min(0)
-            mean, variance = norms.track(norm, mean.flatten(), variance.flatten(), count)
-        elif torch.is_grad_enabled():
-            mean = mean.clone()  # a later batch may update it before this one's backward pass
-        gain = weight * (variance + norm.eps).rsqrt()
-        return filters * gain.view(len(filters), -1, 1), torch.addcmul(bias, mean, gain, value=-1)
+            assert norm.running_mean is not None and norm.running_var is not None
+            gain, slope = norm.weight * (norm.running_var + norm.eps).rsqrt(), self.act.weight
+            filters, shifts = self.expand.weight * gain[:, None, None, None], norm.bias - norm.running_mean * gain
+        return filters, shifts.view(shape), slope, self.attend.weight.reshape(shape)
 
     def check_children(self) -> None:
-        self._check_conv(self.expand, self.geometry.stride, self.geometry.dilation)
-        self._check_conv(self.attend, 1, 1)
+        self._check_conv("expand", self.geometry.stride, self.geometry.dilation)
+        self._check_conv("attend", 1, 1)
 
     def arguments(self) -> dict[str, Any]:
         return {**super().arguments(), "norm": self.norm is not None}
@@ -169,7 +148,7 @@ class OffsetConv2d(nn.Conv2d):
     """Tap filters stored as offsets from picking one tap each, so that weight decay pulls toward the plain conv."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._conv_forward(x, _plus_identity(self.weight, self.kernel_size[0]), self.bias)
+        return self._conv_forward(x, plus_identity(self.weight, self.kernel_size[0]), self.bias)
 
 
 @fusable
@@ -180,11 +159,5 @@ class OffsetPReLU(nn.PReLU):
         return F.prelu(x, self.weight + 1)
 
 
-def _plus_identity(weight: Tensor, size: int) -> Tensor:
-    tap = torch.arange(size * size, device=weight.device)
-    identity = (tap[:, None] == tap).to(weight.dtype)
-    return (weight.reshape(-1, size * size, size * size) + identity).reshape(-1, 1, size, size)
-
-
-torch.fx.wrap("_plus_identity")
+torch.fx.wrap("plus_identity")
 torch.fx.wrap("normalize")

@@ -12,6 +12,7 @@ from seafec.layers.base import ConvLike, Device, Size
 from seafec.layers.mefe import MEFE
 from seafec.layers.scarf import SCARF
 from seafec.layers.takeover import conv_arguments, match_state, refuse_conv_weights
+from seafec.ops import reference
 
 
 class SEAFEC(ConvLike):
@@ -96,22 +97,9 @@ class SEAFEC(ConvLike):
         """The present weight of SCARF."""
         return (self.start_logit + self.logit_offset).sigmoid()
 
-    def branch_weights(self) -> tuple[Tensor, Tensor]:
-        alpha = self.alpha
-        return alpha / self.start_logit.sigmoid() if self.scarf.norm is None else alpha, 1 - alpha
-
     def reference(self, x: Tensor) -> Tensor:
-        scarf_weight, mefe_weight = self.branch_weights()
-        scarf = self.scarf(x)
-        return scarf_weight.to(scarf.dtype) * scarf + mefe_weight.to(scarf.dtype) * self.mefe(x)
-
-    def fused(self, x: Tensor, backend: str) -> Tensor:
-        scarf_weight, mefe_weight = self.branch_weights()
-        enhanced = self.mefe.enhanced(x, backend).flatten(0, 2)
-        fuse = (mefe_weight * self.mefe.fuse.weight.flatten(1)).to(x.dtype)
-        y = self.scarf.fused(x, backend, scarf_weight.float())
-        add_product = Tensor.addmm if torch.is_grad_enabled() else Tensor.addmm_
-        return add_product(y.flatten(0, 2), enhanced, fuse.T).view(y.shape)
+        rescale = self.scarf.norm is None
+        return reference.blend(self.scarf(x), self.mefe(x), self.start_logit, self.logit_offset, rescale)
 
     def check_children(self) -> None:
         for branch in self._modules.values():

@@ -13,6 +13,8 @@ from torch.nn.modules import module as module_globals
 
 PACKAGES = {"numba": "seafec.ops.cpu", "triton": "seafec.ops.gpu"}
 BACKENDS = ("auto", "reference", *PACKAGES)
+#: By backend and whether it is chosen automatically. Beyond these, compiling takes minutes.
+LARGEST_KERNEL = {("numba", True): 7, ("numba", False): 7, ("triton", True): 3, ("triton", False): 7}
 
 # Process-wide, like torch's own backend flags, so that autograd's threads see it.
 _forced = "auto"
@@ -109,6 +111,11 @@ def _why_not(name: str, layer: nn.Module, x: Tensor, backends: Sequence[str]) ->
         return f"it does not compute in {x.dtype}"
     if x.numel() == 0:
         return "the input is empty"
+    kernel_size, largest = getattr(layer, "kernel_size", (1,))[0], LARGEST_KERNEL[name, _forced == "auto"]
+    if kernel_size > largest:
+        return f"its kernels are unrolled over the taps, up to {largest}x{largest}"
+    if name == "triton" and x.numel() // x.shape[1] >= 2**30:
+        return "the batch has 2**30 pixels or more"
     weight = next(layer.parameters(), x)
     if weight.device != x.device or (weight.dtype != x.dtype and not torch.is_autocast_enabled(x.device.type)):
         return f"the input is {x.dtype} on {x.device}, but the weights are {weight.dtype} on {weight.device}"

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from seafec.ops.dispatch import PACKAGES, load
 
-_library = torch.library.Library("seafec", "DEF")
+LIBRARY = torch.library.Library("seafec", "DEF")
 
 
 class FusedOp:
@@ -22,8 +22,7 @@ class FusedOp:
     Args:
         schema: the arguments, in torch's schema language.
         fake: returns empty outputs of the right shapes.
-        reference: the differentiable outputs in plain torch, for gradients of gradients. An op without one
-            is for inference only.
+        reference: the differentiable outputs in plain torch, for gradients of gradients.
     """
 
     def __init__(
@@ -33,14 +32,13 @@ class FusedOp:
         *,
         family: str,
         fake: Callable[..., list[Tensor]],
-        reference: Callable[..., list[Tensor]] | None = None,
+        reference: Callable[..., list[Tensor]],
         kept: int = 0,
     ) -> None:
         self.name, self.family, self.reference, self.kept = name, family, reference, kept
         self.forward = self._define(name, schema, fake)
-        if reference is not None:
-            self.backward = self._define(f"{name}_backward", f"Tensor[] grads, Tensor[] kept, {schema}", _fake_backward)
-            torch.library.register_autograd(self.forward, self._backward, setup_context=self._save, lib=_library)
+        self.backward = self._define(f"{name}_backward", f"Tensor[] grads, Tensor[] kept, {schema}", _fake_backward)
+        torch.library.register_autograd(self.forward, self._backward, setup_context=self._save, lib=LIBRARY)
 
     def __call__(self, backend: str, *arguments: Any) -> list[Tensor]:
         if torch.is_grad_enabled() or torch.compiler.is_compiling():
@@ -49,9 +47,9 @@ class FusedOp:
         return self._run(self.name, backend, *arguments)
 
     def _define(self, name: str, schema: str, fake: Callable[..., list[Tensor]]) -> Any:
-        _library.define(f"{name}(str backend, {schema}) -> Tensor[]")
-        _library.impl(name, lambda *arguments: self._run(name, *arguments), "CompositeExplicitAutograd")
-        torch.library.register_fake(f"seafec::{name}", lambda _, *arguments: fake(*arguments), lib=_library)
+        LIBRARY.define(f"{name}(str backend, {schema}) -> Tensor[]")
+        LIBRARY.impl(name, lambda *arguments: self._run(name, *arguments), "CompositeExplicitAutograd")
+        torch.library.register_fake(f"seafec::{name}", lambda _, *arguments: fake(*arguments), lib=LIBRARY)
         return getattr(torch.ops.seafec, name).default
 
     def _run(self, name: str, backend: str, *arguments: Any) -> list[Tensor]:
@@ -70,19 +68,22 @@ class FusedOp:
         backend, *arguments = _fill(ctx.template, saved[self.kept :])
         grads = grads[: len(grads) - self.kept]
         if torch.is_grad_enabled():
-            results = self._differentiable_backward(grads, arguments)
+            results = partial_gradients(self.reference, arguments, grads)
         else:
             results = self.backward(backend, grads, list(saved[: self.kept]), *arguments)
         filled = _fill(ctx.template, results)
         return tuple(result if _tensors([slot]) else None for slot, result in zip(ctx.template, filled, strict=True))
 
-    def _differentiable_backward(self, grads: list[Tensor], arguments: list[Any]) -> Sequence[Tensor]:
-        assert self.reference is not None
-        # Fresh views make these partial derivatives, even where one argument was computed from another.
-        arguments = _map_tensors(lambda t: t.view_as(t) if t.requires_grad else t.detach().requires_grad_(), arguments)
-        with torch._C._DisableAutocast():
-            outputs = self.reference(*_map_tensors(Tensor.float, arguments))
-            return torch.autograd.grad(outputs, _tensors(arguments), grads, create_graph=True)
+
+def partial_gradients(
+    function: Callable[..., list[Tensor]], arguments: list[Any], grads: list[Tensor]
+) -> Sequence[Tensor]:
+    """A backward pass that can itself be differentiated: that of `function(*arguments)` in plain float32 torch."""
+    # Fresh views make these partial derivatives, even where one argument was computed from another.
+    arguments = _map_tensors(lambda t: t.view_as(t) if t.requires_grad else t.detach().requires_grad_(), arguments)
+    with torch._C._DisableAutocast():
+        outputs = function(*_map_tensors(Tensor.float, arguments))
+        return torch.autograd.grad(outputs, _tensors(arguments), grads, create_graph=True)
 
 
 _PLACEHOLDER = torch.empty(0, device="meta")

@@ -3,7 +3,7 @@
 Learned steps arrive as callables: a layer passes its child modules, and an op passes functions of its weights.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
 from typing import Any
 
@@ -16,6 +16,13 @@ from seafec.ops.geometry import Geometry
 Step = Callable[[Tensor], Tensor]
 #: Gives or takes a value for every tap: as one map of C * taps channels, or as a list of maps of C channels.
 TapStep = Callable[[Any], Any]
+
+
+def blend(scarf: Tensor, mefe: Tensor, start: Tensor, offset: Tensor, rescale: bool) -> Tensor:
+    """`alpha * scarf + (1 - alpha) * mefe`. With `rescale`, SCARF's weight is divided by its starting value."""
+    alpha = (start + offset).sigmoid()
+    weight = alpha / start.sigmoid() if rescale else alpha
+    return weight.to(scarf.dtype) * scarf + (1 - alpha).to(scarf.dtype) * mefe
 
 
 def scarf(
@@ -77,6 +84,25 @@ def project_taps(x: Tensor, weight: Tensor, taps: int, groups: int) -> Tensor:
     """The 1x1 convolution of channels in (channel, tap) order by a weight stored in (tap, channel) order."""
     rows = weight.shape[0]
     return F.conv2d(x, weight.reshape(rows, taps, -1).transpose(1, 2).reshape(rows, -1, 1, 1), groups=groups)
+
+
+def plus_identity(offsets: Tensor, size: int) -> Tensor:
+    """Tap filters from their offsets to the filters that pick one tap each."""
+    tap = torch.arange(size * size, device=offsets.device)
+    identity = (tap[:, None] == tap).to(offsets.dtype)
+    return (offsets.reshape(-1, size * size, size * size) + identity).reshape(-1, 1, size, size)
+
+
+def mefe(
+    x: Tensor, geometry: Geometry, scales: Sequence[int], grid: bool, contexts: Iterable[Step], refine: Step, fuse: Step
+) -> Tensor:
+    """`fuse(f + sigmoid(refine(edges(f))))`, where `f` is each scale's pooled context at the output's size."""
+    height, width = geometry.output_size(x.shape[2]), geometry.output_size(x.shape[3])
+    if geometry.margin:  # puts the output on the convolution's own grid
+        x = F.pad(x, [geometry.margin] * 4)
+    pooled = [context(pool(x, scale, geometry.stride, grid)) for scale, context in zip(scales, contexts, strict=True)]
+    features = upsample(pooled, scales, height, width, grid)
+    return fuse(features + refine(edges(features)).sigmoid())
 
 
 def pool(x: Tensor, scale: int, stride: int, grid: bool) -> Tensor:

@@ -4,7 +4,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from seafec.layers.whole import _describe
+from seafec.layers.fused import describe
 from seafec.ops.gpu.layer import backward_plan, forward_plan
 from seafec.ops.gpu.steps import Call
 
@@ -29,6 +29,6 @@ def binaries(capability, layer, shape, dtype=torch.bfloat16, precision="tf32", c
     """The binary of every launch of a training step, in order."""
     triton.runtime.driver.set_active(AbsentGPU(capability))
     x = torch.empty(shape, dtype=dtype)
-    call = Call(_describe(layer, x)[0], shape, channels_last, dtype, torch.float32, precision, x.device)
+    call = Call(describe(layer, x)[0], shape, channels_last, dtype, torch.float32, precision, x.device)
     plans = forward_plan(call), backward_plan(call, channels_last)
     return [step.compile() for plan in plans for step in plan.steps if step.grid]

@@ -88,7 +88,7 @@ def _unwrap(context: Any, builder: ir.IRBuilder, kind: types.Type, value: Any) -
 
 
 def call(builder: ir.IRBuilder, name: str, result: ir.Type, *arguments: Any) -> Any:
-    """Call an LLVM intrinsic."""
+    """Call an LLVM intrinsic or a C function."""
     signature = ir.FunctionType(result, [argument.type for argument in arguments])
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
 

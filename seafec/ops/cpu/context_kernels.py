@@ -1,109 +1,137 @@
-"""The loops that only inference needs: MEFE's pooling, and its steps that hold a norm."""
+"""MEFE's loops over pooled maps. A task takes a stripe of one sample at every scale."""
 
-from seafec.ops.cpu.edge_kernels import Maps, gather_filters, pooled_size
 from seafec.ops.cpu.launch import kernel
-from seafec.ops.cpu.patches import ceil_div
+from seafec.ops.cpu.matmul import add_product
+from seafec.ops.cpu.patches import Grid
+from seafec.ops.cpu.scales import Maps, pooled_map, share, stage_filters
 from seafec.ops.cpu.simd import (
     LANES,
+    NINE,
     ONE,
     Floats,
     Integers,
     Pointers,
     Vectors,
+    accumulate,
+    ceil_div,
+    clear,
     full,
     inline,
     load,
-    load_first,
-    maximum,
-    sigmoid,
-    sqrt,
     stack,
-    store_first,
+    store,
+    total,
 )
 
-CONTEXT_TENSORS = 10  # a conv's weight and its norm's four, twice
-GATE_PIXELS = 256
-
 
 @inline
-def _bin(index: int, size: int, scale: int, stride: int, grid: int) -> tuple[int, int]:
-    if grid:
-        return index * size // scale, ceil_div((index + 1) * size, scale)
-    return index * scale * stride, min((index + 1) * scale * stride, size)
+def _bin(index: int, size: int, scale: int, grid: Grid, maps: Maps) -> tuple[int, int, int]:
+    """The input pixels that a cell averages along one side, and their number with any padding."""
+    margin = grid.padding - grid.dilation * (grid.size // 2)
+    whole = size + 2 * margin
+    if maps.grid:
+        start, stop = index * whole // scale, ceil_div((index + 1) * whole, scale)
+    else:
+        start, stop = index * scale * grid.stride, min((index + 1) * scale * grid.stride, whole)
+    return max(start - margin, 0), min(stop - margin, size), stop - start
 
 
 @kernel
-def pool(
-    task: int, pooled: Pointers, x: Floats, height: int, width: int, channels: int, stride: int,
-    scales: Integers, maps: Maps,
-) -> None:  # fmt: skip
-    """A task takes a stripe of one sample at every scale, so that it reads the stripe from memory once."""
+def pool_and_reduce(
+    task: int, reduced: Floats, pooled: Floats, x: Floats, weights: Pointers, scales: Integers, grid: Grid, maps: Maps
+) -> None:
     sample, stripe = divmod(task, maps.tiles_down)
     for index in range(maps.scales):
-        scale = scales[index]
-        rows, columns = pooled_size(maps.height, scale, maps.grid), pooled_size(maps.width, scale, maps.grid)
-        for row in range(stripe * rows // maps.tiles_down, (stripe + 1) * rows // maps.tiles_down):
-            top, bottom = _bin(row, height, scale, stride, maps.grid)
+        first, rows, columns = pooled_map(scales, index, sample, maps)
+        start, stop = share(rows, stripe, maps.tiles_down)
+        for row in range(start, stop):
+            top, bottom, tall = _bin(row, grid.height, scales[index], grid, maps)
             for column in range(columns):
-                left, right = _bin(column, width, scale, stride, maps.grid)
-                target = pooled[index] + ((sample * rows + row) * columns + column) * channels
-                share = 1 / ((bottom - top) * (right - left))
-                for channel in range(0, channels, LANES):
-                    summed = full(0.0, ONE)
-                    for y in range(top, bottom):
-                        line, part = x + (sample * height + y) * width * channels + channel, full(0.0, ONE)
+                left, right, wide = _bin(column, grid.width, scales[index], grid, maps)
+                target = clear(pooled + (first + row * columns + column) * grid.pitch, grid.pitch)
+                weight = full(1 / (tall * wide), ONE)
+                for y in range(top, bottom):
+                    line = x + (sample * grid.height + y) * grid.width * grid.pitch
+                    for channel in range(0, grid.pitch, LANES):
+                        summed = full(0.0, ONE)
                         for at in range(left, right):
-                            part += load_first(line + at * channels, channels - channel)
-                        summed += part
-                    store_first(target + channel, summed * share, channels - channel)
+                            summed += load(line + at * grid.pitch + channel, ONE)
+                        accumulate(target + channel, summed * weight)
+        first, count = first + start * columns, (stop - start) * columns
+        if count:
+            out, cells = clear(reduced + first * maps.pitch, count * maps.pitch), pooled + first * grid.pitch
+            add_product(
+                out,
+                maps.pitch,
+                cells,
+                grid.pitch,
+                count,
+                weights[index],
+                grid.channels,
+                maps.each,
+                grid.channels,
+                1,
+                0,
+                0,
+            )
+
+
+@kernel
+def pool_backward(task: int, dx: Floats, d_pooled: Floats, scales: Integers, grid: Grid, maps: Maps) -> None:
+    """Write one row of `dx`, which is the task here."""
+    sample, y = divmod(task, grid.height)
+    line = clear(dx + task * grid.width * grid.pitch, grid.width * grid.pitch)
+    for index in range(maps.scales):
+        first, rows, columns = pooled_map(scales, index, sample, maps)
+        for row in range(rows):
+            top, bottom, tall = _bin(row, grid.height, scales[index], grid, maps)
+            for column in range(columns if top <= y < bottom else 0):
+                left, right, wide = _bin(column, grid.width, scales[index], grid, maps)
+                cell, weight = d_pooled + (first + row * columns + column) * grid.pitch, full(1 / (tall * wide), ONE)
+                for at in range(left, right):
+                    for channel in range(0, grid.pitch, LANES):
+                        accumulate(line + at * grid.pitch + channel, load(cell + channel, ONE) * weight)
 
 
 @inline
-def _affine(norm: Pointers, eps: float, channel: int, count: int) -> tuple[Vectors, Vectors]:
-    gain = load_first(norm[0] + channel, count) / sqrt(load_first(norm[3] + channel, count) + eps)
-    return gain, load_first(norm[1] + channel, count) - load_first(norm[2] + channel, count) * gain
+def _neighbours(staged: Floats, cells: Floats, row: int, column: int, rows: int, columns: int, pitch: int) -> Vectors:
+    for i in range(3):
+        for j in range(3):
+            y, x = row + i - 1, column + j - 1
+            inside = 0 <= y < rows and 0 <= x < columns
+            store(
+                staged + (3 * i + j) * LANES, load(cells + (y * columns + x) * pitch, ONE) if inside else full(0.0, ONE)
+            )
+    return load(staged, NINE)
 
 
 @kernel
-def finish_contexts(
-    task: int, contexts: Pointers, reduced: Pointers, tensors: Pointers, eps: Floats, scales: Integers, maps: Maps
-) -> None:
-    """Norm, ReLU, depthwise 3x3, norm, ReLU, for one scale of one sample."""
-    sample, index = divmod(task, maps.scales)
-    rows, columns = (
-        pooled_size(maps.height, scales[index], maps.grid),
-        pooled_size(maps.width, scales[index], maps.grid),
-    )
-    origin, filters = sample * rows * columns * maps.each, stack(9 * LANES)
-    tensors += index * CONTEXT_TENSORS
-    for block in range(0, maps.each, LANES):
-        count = maps.each - block
-        gain, shift = _affine(tensors + 1, eps[2 * index], block, count)
-        gather_filters(filters, tensors[5] + block * 9, count)
-        last_gain, last_shift = _affine(tensors + 6, eps[2 * index + 1], block, count)
-        values, target = reduced[index] + origin + block, contexts[index] + origin + block
-        for row in range(rows):
-            for column in range(columns):
-                spread = full(0.0, ONE)
-                for i in range(3):
-                    for j in range(3):
-                        y, x = row + i - 1, column + j - 1
-                        if 0 <= y < rows and 0 <= x < columns:
-                            value = load_first(values + (y * columns + x) * maps.each, count) * gain + shift
-                            spread += maximum(value, 0.0) * load(filters + (3 * i + j) * LANES, ONE)
-                result = maximum(spread * last_gain + last_shift, 0.0)
-                store_first(target + (row * columns + column) * maps.each, result, count)
+def spread(
+    task: int, out: Floats, cells: Floats, filters: Pointers, backward: int, hidden: Floats, filter_sums: Floats,
+    scales: Integers, maps: Maps,
+) -> None:  # fmt: skip
+    """The depthwise 3x3 of `cells`.
 
-
-@kernel
-def add_gates(
-    task: int, features: Floats, mixed: Floats, norm: Pointers, eps: float, pixels: int, channels: int
-) -> None:
-    """features += sigmoid(norm(mixed))"""
-    for channel in range(0, channels, LANES):
-        count = channels - channel
-        gain, shift = _affine(norm, eps, channel, count)
-        for pixel in range(task * GATE_PIXELS, min((task + 1) * GATE_PIXELS, pixels)):
-            at = pixel * channels + channel
-            gate = sigmoid(load_first(mixed + at, count) * gain + shift)
-            store_first(features + at, load_first(features + at, count) + gate, count)
+    If `backward`, they are its output's gradient and `hidden` its input, and `filter_sums` gets each task's gradient of
+    the filters, turned by 180 degrees.
+    """
+    sample, stripe = divmod(task, maps.tiles_down)
+    taps, staged = stack(9 * LANES), stack(9 * LANES)
+    for index in range(maps.scales):
+        first, rows, columns = pooled_map(scales, index, sample, maps)
+        start, stop = share(rows, stripe, maps.tiles_down)
+        for block in range(0, maps.pitch, LANES):
+            stage_filters(taps, filters[index], block, maps.each, backward)
+            origin, sums = (
+                first * maps.pitch + block,
+                filter_sums + ((task * maps.scales + index) * maps.pitch + block) * 9,
+            )
+            if backward:
+                clear(sums, 9 * LANES)
+            for row in range(start, stop):
+                for column in range(columns):
+                    around = _neighbours(staged, cells + origin, row, column, rows, columns, maps.pitch)
+                    at = origin + (row * columns + column) * maps.pitch
+                    store(out + at, total(around * load(taps, NINE)))
+                    if backward:
+                        accumulate(sums, around * load(hidden + at, ONE))

@@ -1,13 +1,13 @@
-"""MEFE's full-resolution loops: upsample, subtract the blur, filter.
+"""MEFE's loops at the output's size: upsample, subtract the blur, filter, mix, and add the gates.
 
 A task takes one tile of one sample, and works on a block of channels at a time in planes on its stack. A plane holds
 the tile and a halo of two pixels, with zeros outside the image.
 """
 
-from typing import NamedTuple
-
 from seafec.ops.cpu.launch import kernel
-from seafec.ops.cpu.patches import ceil_div
+from seafec.ops.cpu.matmul import add_product
+from seafec.ops.cpu.norm_kernels import ROWS, normalized
+from seafec.ops.cpu.scales import TILE, Maps, pooled_map, ratios, share, source, stage_filters
 from seafec.ops.cpu.simd import (
     LANES,
     NINE,
@@ -15,68 +15,44 @@ from seafec.ops.cpu.simd import (
     THREE,
     Floats,
     Integers,
-    Pointers,
     Vectors,
     accumulate,
+    clear,
     full,
+    heap,
     inline,
     join,
     load,
-    load_first,
+    procedure,
+    release,
+    sigmoid,
     stack,
     stack_integers,
     store,
-    store_first,
     total,
 )
 
-TILE, HALO = 24, 2
+HALO = 2
 SIDE = TILE + 2 * HALO
 PITCH = SIDE * LANES
 
 
-class Maps(NamedTuple):
-    """The full-resolution maps: `scales` groups of `each` channels, cut into tiles."""
-
-    height: int
-    width: int
-    scales: int
-    each: int
-    grid: int
-    tiles_down: int
-    tiles_across: int
-
-
 @inline
-def tile_region(task: int, maps: Maps) -> tuple[int, int, int, int, int]:
+def _tile(task: int, maps: Maps) -> tuple[int, int, int, int, int]:
     """A task's sample, top row, left column, and numbers of rows and columns."""
     sample, tile = divmod(task, maps.tiles_down * maps.tiles_across)
-    down, across = divmod(tile, maps.tiles_across)
-    top, left = down * maps.height // maps.tiles_down, across * maps.width // maps.tiles_across
-    bottom, right = (down + 1) * maps.height // maps.tiles_down, (across + 1) * maps.width // maps.tiles_across
+    top, bottom = share(maps.height, tile // maps.tiles_across, maps.tiles_down)
+    left, right = share(maps.width, tile % maps.tiles_across, maps.tiles_across)
     return sample, top, left, bottom - top, right - left
 
 
 @inline
-def pooled_size(size: int, scale: int, grid: int) -> int:
-    return scale if grid else ceil_div(size, scale)
-
-
-@inline
-def source(at: int, size: int, scale: int, grid: int) -> tuple[int, int, float]:
-    """The two pooled pixels that bilinear upsampling blends at `at`, and the weight of the second."""
-    position = max((at + 0.5) * (scale / size if grid else 1 / scale) - 0.5, 0.0)
-    first = int(position)
-    return first, min(first + 1, pooled_size(size, scale, grid) - 1), position - first
-
-
-@inline
-def cell(plane: Floats, row: int, column: int) -> Floats:
+def _cell(plane: Floats, row: int, column: int) -> Floats:
     return plane + (row + HALO) * PITCH + (column + HALO) * LANES
 
 
 @inline
-def window(centre: Floats) -> Vectors:
+def _window(centre: Floats) -> Vectors:
     corner = centre + (-PITCH - LANES)
     return join(join(load(corner, THREE), load(corner + PITCH, THREE)), load(corner + 2 * PITCH, THREE))
 
@@ -87,163 +63,202 @@ def _column_sum(centre: Floats) -> Vectors:
 
 
 @inline
-def blur_weight(at: int, size: int) -> float:
+def _blur_weight(at: int, size: int) -> float:
     """One over the number of pixels that a 3-wide blur at `at` averages, or 0 outside the image."""
     if at < 0 or at >= size:
         return 0.0
     return 1.0 if size == 1 else 0.5 if at == 0 or at == size - 1 else 1 / 3
 
 
-@inline
-def gather_filters(staged: Floats, filters: Floats, count: int) -> None:
-    """Lay `count` channels' 3x3 filters out as nine registers."""
-    store(staged, full(0.0, NINE))
-    for lane in range(min(count, LANES)):
-        for tap in range(9):
-            staged[tap * LANES + lane] = filters[lane * 9 + tap]
-
-
-@inline
-def plan_columns(firsts: Integers, weights: Floats, left: int, columns: int, scale: int, maps: Maps) -> None:
-    """For each column of a plane: its two sources' offsets, and the weights of those and of the blur."""
+@procedure
+def _find_edges(
+    edges: Floats, blur: Floats, context: Floats, task: int, scales: Integers, index: int, maps: Maps
+) -> None:
+    """Upsample a block of `context` and subtract its blur, out to one pixel of halo. `blur` gets each column's weight."""
+    sample, top, left, rows, columns = _tile(task, maps)
+    first_cell, cells_down, cells_across = pooled_map(scales, index, sample, maps)
+    down, across = ratios(scales[index], maps)
+    features, lines, offsets, weights = stack(SIDE * PITCH), stack(2 * PITCH), stack_integers(2 * SIDE), stack(2 * SIDE)
     for i in range(columns + 2 * HALO):
         at = left + i - HALO
-        first, second, weight = source(min(max(at, 0), maps.width - 1), maps.width, scale, maps.grid)
-        inside = 1.0 if 0 <= at < maps.width else 0.0
-        firsts[2 * i], firsts[2 * i + 1] = first * maps.each, second * maps.each
-        weights[3 * i], weights[3 * i + 1] = inside * (1 - weight), inside * weight
-        weights[3 * i + 2] = blur_weight(at, maps.width)
-
-
-@inline
-def fill_planes(
-    features: Floats, edges: Floats, lines: Floats, context: Floats, count: int, firsts: Integers, weights: Floats,
-    top: int, rows: int, columns: int, scale: int, maps: Maps,
-) -> None:  # fmt: skip
-    """Upsample `count` channels of one sample's `context` into `features`, and put their `edges` one pixel further in."""
-    pitch, current = pooled_size(maps.width, scale, maps.grid) * maps.each, -1
+        first, second, weight = source(min(at, maps.width - 1), across, cells_across)
+        offsets[2 * i], offsets[2 * i + 1] = first * maps.pitch, second * maps.pitch
+        weights[2 * i], weights[2 * i + 1] = (1 - weight, weight) if 0 <= at < maps.width else (0.0, 0.0)
+        blur[i] = _blur_weight(at, maps.width)
+    current = -1
     for row in range(-HALO, rows + HALO):
-        target = cell(features, row, -HALO)
+        target = _cell(features, row, -HALO)
         if not 0 <= top + row < maps.height:
-            for i in range(columns + 2 * HALO):
-                store(target + i * LANES, full(0.0, ONE))
+            clear(target, (columns + 2 * HALO) * LANES)
             continue
-        first, second, weight = source(top + row, maps.height, scale, maps.grid)
+        first, second, weight = source(top + row, down, cells_down)
         if first != current:
-            current, upper, lower = first, context + first * pitch, context + second * pitch
+            current = first
+            upper = context + (first_cell + first * cells_across) * maps.pitch
+            lower = context + (first_cell + second * cells_across) * maps.pitch
             for i in range(columns + 2 * HALO):
-                a, b = firsts[2 * i], firsts[2 * i + 1]
-                pair = join(load_first(upper + a, count), load_first(lower + a, count)) * weights[3 * i]
-                pair += join(load_first(upper + b, count), load_first(lower + b, count)) * weights[3 * i + 1]
-                store(lines + 2 * i * LANES, pair)
+                a, b = offsets[2 * i], offsets[2 * i + 1]
+                pair = join(load(upper + a, ONE), load(lower + a, ONE)) * weights[2 * i]
+                store(
+                    lines + 2 * i * LANES, pair + join(load(upper + b, ONE), load(lower + b, ONE)) * weights[2 * i + 1]
+                )
         for i in range(columns + 2 * HALO):
-            upper_value, lower_value = load(lines + 2 * i * LANES, ONE), load(lines + (2 * i + 1) * LANES, ONE)
-            store(target + i * LANES, upper_value + (lower_value - upper_value) * weight)
+            above, below = load(lines + 2 * i * LANES, ONE), load(lines + (2 * i + 1) * LANES, ONE)
+            store(target + i * LANES, above + (below - above) * weight)
     for row in range(-1, rows + 1):
-        row_weight = full(blur_weight(top + row, maps.height), ONE)
-        before, here = _column_sum(cell(features, row, -2)), _column_sum(cell(features, row, -1))
+        row_weight = full(_blur_weight(top + row, maps.height), ONE)
+        before, here = _column_sum(_cell(features, row, -2)), _column_sum(_cell(features, row, -1))
         for column in range(-1, columns + 1):
-            centre = cell(features, row, column)
+            centre = _cell(features, row, column)
             after = _column_sum(centre + LANES)
-            blurred = (before + here + after) * (row_weight * weights[3 * (column + HALO) + 2])
-            store(cell(edges, row, column), load(centre, ONE) - blurred)
+            store(
+                _cell(edges, row, column),
+                load(centre, ONE) - (before + here + after) * (row_weight * blur[column + HALO]),
+            )
             before, here = here, after
 
 
 @inline
-def context_of(contexts: Pointers, index: int, sample: int, scale: int, maps: Maps) -> Floats:
-    pixels = pooled_size(maps.height, scale, maps.grid) * pooled_size(maps.width, scale, maps.grid)
-    return contexts[index] + sample * pixels * maps.each
+def _filter(
+    out: Floats, row_step: int, column_step: int, plane: Floats, staged: Floats, rows: int, columns: int
+) -> None:
+    taps = load(staged, NINE)
+    for row in range(rows):
+        for column in range(columns):
+            store(out + row * row_step + column * column_step, total(_window(_cell(plane, row, column)) * taps))
 
 
 @kernel
-def upsample_edges(
-    task: int, upsampled: Floats, filtered: Floats, contexts: Pointers, filters: Floats, scales: Integers, maps: Maps
+def mix_edges(
+    task: int, mixed: Floats, context: Floats, filters: Floats, mix: Floats, scales: Integers, maps: Maps
 ) -> None:
-    sample, top, left, rows, columns = tile_region(task, maps)
-    features, edges, lines, staged = stack(SIDE * PITCH), stack(SIDE * PITCH), stack(2 * PITCH), stack(9 * LANES)
-    firsts, weights, channels = stack_integers(2 * SIDE), stack(3 * SIDE), maps.scales * maps.each
+    """Everything between the contexts and the last norm."""
+    sample, top, left, rows, columns = _tile(task, maps)
+    edges, blur, staged, size = stack(SIDE * PITCH), stack(SIDE), stack(9 * LANES), rows * columns * maps.pitch
+    filtered = heap(2 * size)
     for index in range(maps.scales):
-        scale = scales[index]
-        plan_columns(firsts, weights, left, columns, scale, maps)
-        for block in range(0, maps.each, LANES):
-            channel, count = index * maps.each + block, maps.each - block
-            context = context_of(contexts, index, sample, scale, maps) + block
-            fill_planes(features, edges, lines, context, count, firsts, weights, top, rows, columns, scale, maps)
-            gather_filters(staged, filters + channel * 9, count)
-            taps = load(staged, NINE)
-            for row in range(rows):
-                at = ((sample * maps.height + top + row) * maps.width + left) * channels + channel
+        for block in range(0, maps.pitch, LANES):
+            _find_edges(edges, blur, context + block, task, scales, index, maps)
+            stage_filters(staged, filters + index * maps.each * 9, block, maps.each, 0)
+            _filter(filtered + block, columns * maps.pitch, maps.pitch, edges, staged, rows, columns)
+        out, weights = clear(filtered + size, size), mix + index * maps.each * maps.each
+        add_product(
+            out, maps.pitch, filtered, maps.pitch, rows * columns, weights, maps.each, maps.each, maps.each, 1, 0, 0
+        )
+        for row in range(rows):
+            target = (
+                mixed + (((sample * maps.height + top + row) * maps.width + left) * maps.scales + index) * maps.pitch
+            )
+            for block in range(0, maps.pitch, LANES):
                 for column in range(columns):
-                    store_first(upsampled + at, load(cell(features, row, column), ONE), count)
-                    store_first(filtered + at, total(window(cell(edges, row, column)) * taps), count)
-                    at += channels
+                    values = load(out + (row * columns + column) * maps.pitch + block, ONE)
+                    store(target + column * maps.scales * maps.pitch + block, values)
+    release(filtered)
+
+
+@procedure
+def enhance_rows(
+    out: Floats, first_pixel: int, count: int, scale: float, context: Floats, mixed: Floats, affine: Floats,
+    scales: Integers, maps: Maps,
+) -> None:  # fmt: skip
+    """`scale * (upsampled context + sigmoid(norm(mixed)))` for `count` of the batch's pixels."""
+    width, done = maps.scales * maps.pitch, 0
+    while done < count:
+        line, left = divmod(first_pixel + done, maps.width)
+        sample, y = divmod(line, maps.height)
+        run = min(count - done, maps.width - left)
+        for index in range(maps.scales):
+            first_cell, cells_down, cells_across = pooled_map(scales, index, sample, maps)
+            down, across = ratios(scales[index], maps)
+            first, second, lower_weight = source(y, down, cells_down)
+            upper = context + (first_cell + first * cells_across) * maps.pitch
+            lower = context + (first_cell + second * cells_across) * maps.pitch
+            for column in range(run):
+                first, second, weight = source(left + column, across, cells_across)
+                for block in range(0, maps.pitch, LANES):
+                    a, b, channel = first * maps.pitch + block, second * maps.pitch + block, index * maps.pitch + block
+                    above = load(upper + a, ONE) + (load(upper + b, ONE) - load(upper + a, ONE)) * weight
+                    below = load(lower + a, ONE) + (load(lower + b, ONE) - load(lower + a, ONE)) * weight
+                    at = (done + column) * width + channel
+                    gate = sigmoid(normalized(load(mixed + first_pixel * width + at, ONE), affine + channel, width))
+                    store(out + at, (above + (below - above) * lower_weight + gate) * scale)
+        done += run
+
+
+@kernel
+def enhance(
+    task: int, out: Floats, context: Floats, mixed: Floats, affine: Floats, scales: Integers, maps: Maps
+) -> None:
+    first, count = task * ROWS, min(ROWS, maps.batch * maps.height * maps.width - task * ROWS)
+    enhance_rows(out + first * maps.scales * maps.pitch, first, count, 1.0, context, mixed, affine, scales, maps)
 
 
 @kernel
 def edges_backward(
-    task: int, d_features: Floats, filter_sums: Floats, d_upsampled: Floats, d_filtered: Floats,
-    contexts: Pointers, filters: Floats, scales: Integers, maps: Maps,
+    task: int, d_features: Floats, filtered: Floats, filter_sums: Floats, d_filtered: Floats,
+    context: Floats, filters: Floats, scales: Integers, maps: Maps,
 ) -> None:  # fmt: skip
-    """`d_features` has each scale's channels padded to whole registers, and `filter_sums` nine for each block."""
-    sample, top, left, rows, columns = tile_region(task, maps)
-    plane, edges, lines, staged = stack(SIDE * PITCH), stack(SIDE * PITCH), stack(2 * PITCH), stack(9 * LANES)
-    firsts, weights, channels = stack_integers(2 * SIDE), stack(3 * SIDE), maps.scales * maps.each
-    padded = ceil_div(maps.each, LANES) * LANES
-    for index in range(maps.scales):
-        scale = scales[index]
-        plan_columns(firsts, weights, left, columns, scale, maps)
-        for block in range(0, maps.each, LANES):
-            channel, count = index * maps.each + block, maps.each - block
-            context = context_of(contexts, index, sample, scale, maps) + block
-            fill_planes(plane, edges, lines, context, count, firsts, weights, top, rows, columns, scale, maps)
-            # From here on, `plane` holds the gradient of the filter's output.
-            for row in range(-HALO, rows + HALO):
-                for column in range(-HALO, columns + HALO):
-                    y, x = top + row, left + column
-                    inside = 0 <= y < maps.height and 0 <= x < maps.width
-                    at = ((sample * maps.height + y) * maps.width + x) * channels + channel
-                    store(cell(plane, row, column), load_first(d_filtered + at, count) if inside else full(0.0, ONE))
-            sums = full(0.0, NINE)
-            for row in range(rows):
-                for column in range(columns):
-                    sums += window(cell(edges, row, column)) * load(cell(plane, row, column), ONE)
-            store(filter_sums + ((task * maps.scales + index) * padded + block) * 9, sums)
-            # And `edges` holds the edges' gradient times the blur's weight.
-            gather_filters(staged, filters + channel * 9, count)
-            for tap in range(9):
-                store(lines + tap * LANES, load(staged + (8 - tap) * LANES, ONE))
-            flipped = load(lines, NINE)
-            for row in range(-1, rows + 1):
-                for column in range(-1, columns + 1):
-                    weight = blur_weight(top + row, maps.height) * weights[3 * (column + HALO) + 2]
-                    store(cell(edges, row, column), total(window(cell(plane, row, column)) * flipped) * weight)
-            for row in range(rows):
-                for column in range(columns):
-                    pixel = (sample * maps.height + top + row) * maps.width + left + column
-                    weight = blur_weight(top + row, maps.height) * weights[3 * (column + HALO) + 2]
-                    centre = cell(edges, row, column)
-                    through_edges = load(centre, ONE) / weight - total(window(centre))
-                    direct = load_first(d_upsampled + pixel * channels + channel, count)
-                    store(d_features + (pixel * maps.scales + index) * padded + block, direct + through_edges)
+    """Add the edges' part to `d_features`, and recompute `filtered`. `filter_sums` has nine registers for each block."""
+    sample, top, left, rows, columns = _tile(task, maps)
+    grads, edges, blur, staged = stack(SIDE * PITCH), stack(SIDE * PITCH), stack(SIDE), stack(9 * LANES)
+    step = maps.scales * maps.pitch
+    for channel in range(0, step, LANES):
+        index, block = divmod(channel, maps.pitch)
+        origin = ((sample * maps.height + top) * maps.width + left) * step + channel
+        _find_edges(edges, blur, context + block, task, scales, index, maps)
+        stage_filters(staged, filters + index * maps.each * 9, block, maps.each, 0)
+        _filter(filtered + origin, maps.width * step, step, edges, staged, rows, columns)
+        for row in range(-HALO, rows + HALO):
+            clear(_cell(grads, row, -HALO), PITCH)
+            if 0 <= top + row < maps.height:
+                for column in range(max(-HALO, -left), min(columns + HALO, maps.width - left)):
+                    store(
+                        _cell(grads, row, column), load(d_filtered + origin + (row * maps.width + column) * step, ONE)
+                    )
+        sums = full(0.0, NINE)
+        for row in range(rows):
+            for column in range(columns):
+                sums += _window(_cell(edges, row, column)) * load(_cell(grads, row, column), ONE)
+        store(filter_sums + (task * step + channel) * 9, sums)
+        # From here on, `edges` holds their gradient times the blur's weight.
+        stage_filters(staged, filters + index * maps.each * 9, block, maps.each, 1)
+        flipped = load(staged, NINE)
+        for row in range(-1, rows + 1):
+            row_weight = full(_blur_weight(top + row, maps.height), ONE)
+            for column in range(-1, columns + 1):
+                weight = row_weight * blur[column + HALO]
+                store(_cell(edges, row, column), total(_window(_cell(grads, row, column)) * flipped) * weight)
+        for row in range(rows):
+            row_weight = full(_blur_weight(top + row, maps.height), ONE)
+            for column in range(columns):
+                centre, weight = _cell(edges, row, column), row_weight * blur[column + HALO]
+                target = d_features + origin + (row * maps.width + column) * step
+                accumulate(target, load(centre, ONE) / weight - total(_window(centre)))
 
 
 @kernel
-def upsample_backward(task: int, d_context: Floats, d_features: Floats, index: int, scale: int, maps: Maps) -> None:
-    """Add one pooled row's share of `d_features` to `d_context`. Both have padded channels."""
-    sample, row = divmod(task, pooled_size(maps.height, scale, maps.grid))
-    padded = ceil_div(maps.each, LANES) * LANES
-    d_context += task * pooled_size(maps.width, scale, maps.grid) * padded
-    reach = maps.height / scale if maps.grid else float(scale)
-    for y in range(max(int((row - 1) * reach), 0), min(int((row + 2) * reach) + 1, maps.height)):
-        first, second, weight = source(y, maps.height, scale, maps.grid)
-        share = (1 - weight if first == row else 0.0) + (weight if second == row else 0.0)
-        if share == 0:
-            continue
-        for x in range(maps.width):
-            first, second, weight = source(x, maps.width, scale, maps.grid)
-            values = d_features + (((sample * maps.height + y) * maps.width + x) * maps.scales + index) * padded
-            for block in range(0, padded, LANES):
-                value = load(values + block, ONE)
-                accumulate(d_context + first * padded + block, value * (share * (1 - weight)))
-                accumulate(d_context + second * padded + block, value * (share * weight))
+def upsample_backward(task: int, d_context: Floats, d_features: Floats, scales: Integers, maps: Maps) -> None:
+    """Write a stripe of one sample's pooled rows at every scale."""
+    sample, stripe = divmod(task, maps.tiles_down)
+    step, line = maps.scales * maps.pitch, heap(maps.width * maps.pitch)
+    for index in range(maps.scales):
+        first_cell, cells_down, cells_across = pooled_map(scales, index, sample, maps)
+        down, across = ratios(scales[index], maps)
+        start, stop = share(cells_down, stripe, maps.tiles_down)
+        for row in range(start, stop):
+            clear(line, maps.width * maps.pitch)
+            for y in range(max(int((row - 1) / down), 0), min(int((row + 2) / down) + 1, maps.height)):
+                first, second, weight = source(y, down, cells_down)
+                part = (1 - weight if first == row else 0.0) + (weight if second == row else 0.0)
+                grads = d_features + (sample * maps.height + y) * maps.width * step + index * maps.pitch
+                for x in range(maps.width if part else 0):
+                    for block in range(0, maps.pitch, LANES):
+                        accumulate(line + x * maps.pitch + block, load(grads + x * step + block, ONE) * part)
+            target = clear(d_context + (first_cell + row * cells_across) * maps.pitch, cells_across * maps.pitch)
+            for x in range(maps.width):
+                first, second, weight = source(x, across, cells_across)
+                for block in range(0, maps.pitch, LANES):
+                    value = load(line + x * maps.pitch + block, ONE)
+                    accumulate(target + first * maps.pitch + block, value * (1 - weight))
+                    accumulate(target + second * maps.pitch + block, value * weight)
+    release(line)

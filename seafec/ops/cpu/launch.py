@@ -22,69 +22,83 @@ import numba
 import torch
 from llvmlite import ir
 from numba.core import types
-from numba.extending import intrinsic, register_jitable
+from numba.extending import intrinsic
 from torch import Tensor
 
 from seafec.ops.cpu.codegen import FLOATS, I64, LANES, CountType, PointerType, primitive
-from seafec.ops.cpu.simd import Count
+from seafec.ops.cpu.simd import Count, procedure
 
 _HEADER = 2  # a frame starts with the next task and the number of tasks
+
+
+class Address(int):
+    """Where float32 values lie, for a kernel argument that is not a whole contiguous tensor."""
+
+
+def inside(tensor: Tensor, index: int) -> Address:
+    """The address of a flat index, which costs less than a slice."""
+    return Address(address(tensor) + 4 * index)
 
 
 class kernel:
     """Decorates `body(task, *arguments)`. Calling `(tasks, *arguments)` runs it for every task, in any order.
 
-    Arguments are contiguous float32 tensors (which arrive as `Floats`), ints, floats, `Count`s, named tuples of
+    Arguments are contiguous float32 tensors or `Address`es (which arrive as `Floats`), ints, floats, `Count`s, named tuples of
     ints, and lists of tensors, ints or floats (which arrive as pointers).
     """
 
     def __init__(self, body: Callable[..., None]) -> None:
-        self.body = body
+        self.body = procedure(body)
         self.compiled: dict[tuple[Any, ...], Any] = {}
-        # It stays a call, so that each task's stack is freed.
-        register_jitable(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)(body)
 
     def __call__(self, tasks: int, *arguments: Any) -> None:
         kinds, frame = _frame(tasks, arguments)
         function = self.compiled.get(kinds) or self.compiled.setdefault(kinds, _compile(self.body, kinds))
-        address, threads = frame.buffer_info()[0], torch.get_num_threads()
+        start, threads = frame.buffer_info()[0], torch.get_num_threads()
         if threads == 1 or tasks == 1:
-            function.ctypes(address)
+            function.ctypes(start)
         elif _openmp is not None:
-            _openmp(function.address, address, threads, 0)
+            _openmp(function.address, start, threads, 0)
         else:
-            list(_pool(threads).map(function.ctypes, [address] * threads))
+            list(_pool(threads).map(function.ctypes, [start] * threads))
 
 
 def _frame(tasks: int, arguments: tuple[Any, ...]) -> tuple[tuple[Any, ...], array]:
     """One word for each argument. Sequences follow, and their word says where."""
-    kinds, words, tail = [], [0, tasks], []
+    kinds: list[Any] = []
+    words, tail = [0, tasks], []
     for argument in arguments:
-        if isinstance(argument, Tensor):
-            kinds.append(Tensor)
-            words.append(_address(argument))
-        elif isinstance(argument, int | float):
-            kinds.append(float if isinstance(argument, float) else int)
-            words.append(_word(argument))
-        elif isinstance(argument, Count):
-            kinds.append(argument.count)
-            words.append(0)
+        kind: Any = type(argument)
+        if kind is int or kind is Address:
+            word = argument
+        elif isinstance(argument, Tensor):
+            kind, word = Address, address(argument)
+        elif kind is Count:
+            kind, word = argument.count, 0
+        elif kind is float or kind is bool:
+            kind, word = float if kind is float else int, _bits(argument) if kind is float else argument
         else:
-            tensors = isinstance(argument[0], Tensor)
-            kinds.append((Tensor if tensors else type(argument[0]),) if type(argument) is list else type(argument))
-            words.append(_HEADER + len(arguments) + len(tail))
-            tail += map(_address if tensors else _word, argument)
+            word = _HEADER + len(arguments) + len(tail)
+            if kind is list:
+                kind = (Address if isinstance(argument[0], Tensor) else type(argument[0]),)
+                argument = map(_CONVERT[kind[0]], argument)
+            tail += argument
+        kinds.append(kind)
+        words.append(word)
     return tuple(kinds), array("q", words + tail)
 
 
-def _address(tensor: Tensor) -> int:
+def address(tensor: Tensor) -> int:
     if tensor.dtype is not torch.float32 or not tensor.is_cpu or not tensor.is_contiguous():
         raise RuntimeError(f"a CPU kernel needs contiguous float32, but got {tensor.dtype} on {tensor.device}")
     return tensor.data_ptr()
 
 
-def _word(number: float) -> int:
-    return struct.unpack("q", struct.pack("d", number))[0] if isinstance(number, float) else number
+def _bits(number: float) -> int:
+    return struct.unpack("q", struct.pack("d", number))[0]
+
+
+_CONVERT: dict[type, Any] = {Address: address, int: int, float: _bits}
 
 
 def _numba_type(kind: Any) -> types.Type:
@@ -94,7 +108,7 @@ def _numba_type(kind: Any) -> types.Type:
         return PointerType(_numba_type(kind[0]))
     if issubclass(kind, tuple):
         return types.NamedUniTuple(types.int64, len(kind._fields), kind)
-    return {Tensor: FLOATS, int: types.int64, float: types.float64}[kind]
+    return {Address: FLOATS, int: types.int64, float: types.float64}[kind]
 
 
 def _unpacker(kinds: tuple[Any, ...]) -> Any:

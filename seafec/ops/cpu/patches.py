@@ -1,7 +1,7 @@
 """Walking a convolution's patches in a channels-last map, shared by SCARF's kernels.
 
-A task takes one band of output rows of one sample, and one slab of channels. Columns, the patches laid out for a
-matrix product, are (pixels, taps, channels).
+Columns, the patches laid out for a matrix product, are (pixels, taps, channels). A kernel that sums over pixels takes
+one band of one sample's output pixels, and one slab of channels, as its task.
 """
 
 import math
@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from seafec.ops.cpu.launch import kernel
@@ -21,121 +20,111 @@ from seafec.ops.cpu.simd import (
     Pointers,
     Vectors,
     accumulate,
+    ceil_div,
     full,
     inline,
     load,
+    padded,
     stack_pointers,
-    store,
 )
 from seafec.ops.geometry import Geometry
 
 SLAB = 64  # channels whose weights fit in L1 together
 BAND = 192  # pixels over which a task's set-up and partial sums are spread
 RUN = 8  # pixels whose taps are located at a time
-CHUNK = 2**20  # floats of columns, which should still be in cache when the matrix product reads them
-ZEROS = torch.zeros(SLAB, dtype=torch.float32, device="cpu")
+CHUNK = 2**20  # floats of columns, which should still be in cache when torch's matrix product reads them
 
 
 class Grid(NamedTuple):
     batch: int
     height: int
     width: int
-    channels: int  # padded to whole registers
+    channels: int
+    pitch: int  # the channels padded to whole registers
     out_height: int
     out_width: int
+    pixels: int  # of one output map
     size: int
     stride: int
     padding: int
     dilation: int
     band: int  # pixels
-    bands: int  # per sample
+    bands: int  # of one sample
     slabs: int
+
+    @staticmethod
+    def of(batch: int, channels: int, height: int, width: int, geometry: Geometry) -> "Grid":
+        out = geometry.output_size(height), geometry.output_size(width)
+        pixels = math.prod(out)
+        band = ceil_div(pixels, ceil_div(pixels, BAND))
+        tiling = band, ceil_div(pixels, band), ceil_div(channels, SLAB)
+        return Grid(batch, height, width, channels, padded(channels), *out, pixels, *geometry, *tiling)
 
     @property
     def taps(self) -> Count:
         return Count(self.size * self.size)
 
-    @property
-    def pixels(self) -> int:
-        return self.out_height * self.out_width
-
-    def first_pixel(self, band: int) -> int:
-        return band // self.bands * self.pixels + band % self.bands * self.band
+    def tasks(self, samples: int) -> int:
+        return samples * self.bands * self.slabs
 
     def chunks(self, samples: range) -> Iterator[tuple[range, slice]]:
         """Cut `samples` into ranges of bands, with the pixels of each."""
-        # A matrix product packs its weights on every call, which takes a few hundred pixels to pay for.
-        pixels = max(CHUNK // (len(self.taps) * self.channels), 512, BAND * torch.get_num_threads() // self.slabs)
-        for bands in split(range(samples.start * self.bands, samples.stop * self.bands), pixels // self.band):
-            yield bands, slice(self.first_pixel(bands.start), self.first_pixel(bands.stop))
+        for bands in _split(range(samples.start * self.bands, samples.stop * self.bands), self._chunk() // self.band):
+            yield bands, slice(self._first_pixel(bands.start), self._first_pixel(bands.stop))
 
     def sample_groups(self) -> list[range]:
         """Whole samples, as many at a time as fill a chunk."""
-        return split(range(self.batch), max(CHUNK // (len(self.taps) * self.channels), 512) // self.pixels)
+        return _split(range(self.batch), self._chunk() // self.pixels)
+
+    def _chunk(self) -> int:
+        # A matrix product packs its weights on every call, which takes a few hundred pixels to pay for.
+        return max(CHUNK // (len(self.taps) * self.pitch), 512, BAND * torch.get_num_threads() // self.slabs)
+
+    def _first_pixel(self, band: int) -> int:
+        return band // self.bands * self.pixels + band % self.bands * self.band
 
 
-def split(items: range, most: int) -> list[range]:
+def _split(items: range, most: int) -> list[range]:
     """The fewest even pieces of at most `most` items, the first being the longest."""
     step = ceil_div(len(items), ceil_div(len(items), max(most, 1)))
     return [items[start : start + step] for start in range(0, len(items), step)]
 
 
-@inline
-def ceil_div(a: int, b: int) -> int:
-    return (a + b - 1) // b
-
-
-def prepare(x: Tensor, geometry: list[int]) -> tuple[Tensor, Grid]:
-    """`x` in float32 with whole registers of channels, and its grid."""
-    x = pad_channels(x.float(), -1)
-    batch, height, width, channels = x.shape
-    out_height, out_width = map(Geometry(*geometry).output_size, (height, width))
-    pixels = out_height * out_width
-    band = ceil_div(pixels, ceil_div(pixels, BAND))
-    tiling = band, ceil_div(pixels, band), ceil_div(channels, SLAB)
-    return x, Grid(batch, height, width, channels, out_height, out_width, *geometry, *tiling)
-
-
-def pad_channels(tensor: Tensor, dim: int) -> Tensor:
-    """Pad the dimension `dim`, counted from the end, with zeros to whole registers."""
-    missing = -tensor.shape[dim] % LANES
-    return F.pad(tensor, (0, 0) * (-dim - 1) + (0, missing)) if missing else tensor
-
-
-def to_blocks(tensor: Tensor) -> Tensor:
-    """(..., channels, n) to (..., blocks, n, LANES), in which a block of channels has n registers in a row."""
-    return pad_channels(tensor, -2).unflatten(-2, (-1, LANES)).mT.contiguous()
-
-
 def from_blocks(tensor: Tensor, channels: int) -> Tensor:
+    """(blocks, n, LANES), in which a block of channels has n registers in a row, to (channels, n)."""
     return tensor.mT.flatten(-3, -2)[..., :channels, :]
 
 
 @inline
 def task_region(task: int, first_band: int, grid: Grid) -> tuple[int, int, int, int, int, int]:
-    """A task's band, its sample, its range of pixels in that sample, and its range of channels."""
+    """A task's band, its sample, its range of the batch's pixels, and its range of channels."""
     band, slab = divmod(task, grid.slabs)
     sample, index = divmod(first_band + band, grid.bands)
-    start, stop = index * grid.band, min((index + 1) * grid.band, grid.out_height * grid.out_width)
-    return first_band + band, sample, start, stop, slab * SLAB, min((slab + 1) * SLAB, grid.channels)
+    start, stop = (
+        sample * grid.pixels + index * grid.band,
+        sample * grid.pixels + min((index + 1) * grid.band, grid.pixels),
+    )
+    return first_band + band, sample, start, stop, slab * SLAB, min((slab + 1) * SLAB, grid.pitch)
 
 
 @inline
-def locate(
-    table: Pointers, x: Floats, zeros: Floats, grid: Grid, sample: int, start: int, count: int, taps: Count
-) -> None:
-    """Point `table` at every tap of `count` output pixels, or at `zeros` where a tap is in the padding."""
-    row, column = divmod(start, grid.out_width)
+def locate(table: Pointers, x: Floats, zeros: Floats, grid: Grid, start: int, count: int, taps: Count) -> None:
+    """Point `table` at every tap of `count` of the batch's output pixels, or at `zeros` for a tap in the padding."""
+    sample, pixel = divmod(start, grid.pixels)
+    row, column = divmod(pixel, grid.out_width)
     size = int(math.sqrt(len(taps)))  # unlike grid.size, known when compiling
-    for _ in range(count):
+    while count > 0:
+        run = min(count, grid.out_width - column)
         for i in range(size):
             y = row * grid.stride - grid.padding + i * grid.dilation
-            line = x + (sample * grid.height + y) * grid.width * grid.channels
-            for j in range(size):
-                at = column * grid.stride - grid.padding + j * grid.dilation
-                table[j] = line + at * grid.channels if 0 <= y < grid.height and 0 <= at < grid.width else zeros
-            table += size
-        row, column = (row + 1, 0) if column + 1 == grid.out_width else (row, column + 1)
+            line = x + (sample * grid.height + y) * grid.width * grid.pitch
+            limit = grid.width if 0 <= y < grid.height else 0
+            for index in range(run):
+                for j in range(size):
+                    at = (column + index) * grid.stride - grid.padding + j * grid.dilation
+                    table[(index * size + i) * size + j] = line + at * grid.pitch if 0 <= at < limit else zeros
+        table, count, column = table + run * len(taps), count - run, 0
+        sample, row = (sample + 1, 0) if row + 1 == grid.out_height else (sample, row + 1)
 
 
 @inline
@@ -162,35 +151,21 @@ def add_outer_products(sums: Floats, left: Floats, right: Floats, count: int, ta
 
 
 @kernel
-def _gather_patches(task: int, dx: Floats, columns: Floats, grid: Grid, first_sample: int) -> None:
+def add_patches(task: int, dx: Floats, columns: Floats, grid: Grid, first_sample: int) -> None:
+    """Add to one row of `dx` the entries of `columns` that stand for its pixels."""
     sample, y = divmod(task, grid.height)
-    sources = stack_pointers(grid.size * grid.size)
-    lines = stack_pointers(grid.size)
-    pixel = grid.size * grid.size * grid.channels
-    rows = 0
+    lines, rows, width = stack_pointers(grid.size), 0, grid.size * grid.size * grid.pitch
     for i in range(grid.size):
         row, off = divmod(y + grid.padding - i * grid.dilation, grid.stride)
         if off == 0 and 0 <= row < grid.out_height:
-            lines[rows] = (
-                columns + (sample * grid.out_height + row) * grid.out_width * pixel + i * grid.size * grid.channels
-            )
+            lines[rows] = columns + (sample * grid.pixels + row * grid.out_width) * width + i * grid.size * grid.pitch
             rows += 1
-    dx += (first_sample * grid.height + task) * grid.width * grid.channels
-    for at in range(grid.width):
-        count = 0
-        for j in range(grid.size):
-            column, off = divmod(at + grid.padding - j * grid.dilation, grid.stride)
-            if off == 0 and 0 <= column < grid.out_width:
-                for i in range(rows):
-                    sources[count + i] = lines[i] + column * pixel + j * grid.channels
-                count += rows
-        for channel in range(0, grid.channels, LANES):
-            summed = full(0.0, ONE)
-            for i in range(count):
-                summed += load(sources[i] + channel, ONE)
-            store(dx + at * grid.channels + channel, summed)
-
-
-def gather_patches(dx: Tensor, columns: Tensor, grid: Grid, samples: range) -> None:
-    """Give each input pixel of `samples` the sum of the column entries that stand for it."""
-    _gather_patches(len(samples) * grid.height, dx, columns, grid, samples.start)
+    dx += (first_sample * grid.height + task) * grid.width * grid.pitch
+    for i in range(rows):
+        for column in range(grid.out_width):
+            for j in range(grid.size):
+                at = column * grid.stride - grid.padding + j * grid.dilation
+                if 0 <= at < grid.width:
+                    source = lines[i] + column * width + j * grid.pitch
+                    for channel in range(0, grid.pitch, LANES):
+                        accumulate(dx + at * grid.pitch + channel, load(source + channel, ONE))

@@ -34,10 +34,12 @@ Integers: TypeAlias = Any
 Vectors: TypeAlias = Any
 Builder = ir.IRBuilder
 LOG2E = 1.4426950408889634
-_FUSE = ("contract",)  # lets a multiply and an add become one instruction, and changes nothing about NaN
+_LINE, _BYTES = 64, ir.IntType(8).as_pointer()
+FUSE = ("contract",)  # lets a multiply and an add become one instruction, and changes nothing about NaN
 
-#: Marks a plain function that kernels call.
-inline = register_jitable(forceinline=True, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+_OPTIONS = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+#: These mark plain functions that kernels call. One that uses `stack` is a `procedure`, which frees it on return.
+inline, procedure = register_jitable(forceinline=True, **_OPTIONS), register_jitable(**_OPTIONS)
 
 
 class Count:
@@ -51,7 +53,7 @@ class Count:
 
 
 typeof_impl.register(Count)(lambda value, context: CountType(value.count))
-ONE, THREE, NINE, SQUARE = Count(1), Count(3), Count(9), Count(LANES)
+ONE, TWO, THREE, NINE, SQUARE = Count(1), Count(2), Count(3), Count(9), Count(LANES)
 primitive(CountType, returns=types.int64, implements=len)(lambda builder, count: I64(count))
 
 
@@ -78,7 +80,7 @@ def _set_item(builder: Builder, pointer: Any, index: Any, value: Any) -> None:
 def _stack(builder: Builder, size: Any, element: ir.Type) -> Any:
     """Uninitialised scratch that lasts for one task. Keep it small, and allocate it outside loops."""
     memory = builder.alloca(element, size)
-    memory.align = 64
+    memory.align = _LINE
     return memory
 
 
@@ -92,6 +94,25 @@ stack, stack_integers, stack_pointers = (
         (FLOATS, REGISTER.element.as_pointer()),
     )
 )
+
+
+@primitive(types.Integer, returns=FLOATS)
+def heap(builder: Builder, size: Any) -> Any:
+    """Uninitialised scratch of any size, on a cache line, to be given to `release`."""
+    block = call(builder, "malloc", _BYTES, builder.add(builder.mul(size, I64(4)), I64(_LINE)))
+    start = builder.gep(block, [builder.sub(I64(_LINE), builder.and_(builder.ptrtoint(block, I64), I64(_LINE - 1)))])
+    builder.store(block, _before(builder, start))
+    return builder.bitcast(start, REGISTER.element.as_pointer())
+
+
+@primitive(PointerType, returns=types.none)
+def release(builder: Builder, start: Any) -> None:
+    call(builder, "free", ir.VoidType(), builder.load(_before(builder, start)))
+
+
+def _before(builder: Builder, start: Any) -> Any:
+    """Where `heap` notes the block that malloc gave."""
+    return builder.gep(builder.bitcast(start, _BYTES.as_pointer()), [I64(-1)])
 
 
 # Memory
@@ -127,7 +148,7 @@ def store(builder: Builder, pointer: Any, registers: list[Any]) -> None:
 def accumulate(builder: Builder, pointer: Any, registers: list[Any]) -> None:
     for index, register in enumerate(registers):
         address = _register_at(builder, pointer, index, I64(LANES))
-        builder.store(builder.fadd(builder.load(address, align=4), register, flags=_FUSE), address, align=4)
+        builder.store(builder.fadd(builder.load(address, align=4), register, flags=FUSE), address, align=4)
 
 
 def _first_lanes(builder: Builder, count: Any) -> Any:
@@ -154,6 +175,14 @@ def store_first(builder: Builder, pointer: Any, registers: list[Any], count: Any
             call(builder, f"llvm.masked.store.v{LANES}f32.p0", ir.VoidType(), *arguments)
 
 
+@primitive(PointerType, types.Integer, types.Integer, types.Integer, returns=VectorsType(LANES))
+def load_square(builder: Builder, pointer: Any, step: Any, rows: Any, columns: Any) -> list[Any]:
+    """Up to LANES rows of up to LANES values, with zeros elsewhere."""
+    counts = (builder.select(builder.icmp_signed(">", rows, I64(row)), columns, I64(0)) for row in range(LANES))
+    starts = (builder.gep(pointer, [builder.mul(I64(row), step)]) for row in range(LANES))
+    return [load_first(builder, start, count)[0] for start, count in zip(starts, counts, strict=True)]
+
+
 # Arithmetic
 
 
@@ -175,9 +204,9 @@ def _splat(builder: Builder, number: Any) -> Any:
     return broadcast(builder, builder.sitofp(number, REGISTER.element) if number.type == I64 else number)
 
 
-_elementwise(functools.partial(Builder.fadd, flags=_FUSE), operator.add, operator.iadd)
-_elementwise(functools.partial(Builder.fsub, flags=_FUSE), operator.sub, operator.isub)
-_elementwise(functools.partial(Builder.fmul, flags=_FUSE), operator.mul, operator.imul)
+_elementwise(functools.partial(Builder.fadd, flags=FUSE), operator.add, operator.iadd)
+_elementwise(functools.partial(Builder.fsub, flags=FUSE), operator.sub, operator.isub)
+_elementwise(functools.partial(Builder.fmul, flags=FUSE), operator.mul, operator.imul)
 _elementwise(Builder.fdiv, operator.truediv)
 #: These two pass on a NaN in their first argument.
 maximum = _elementwise(lambda builder, a, b: builder.select(builder.fcmp_ordered(">", b, a), b, a))
@@ -198,7 +227,7 @@ def where_positive(builder: Builder, test: list[Any], chosen: list[Any], otherwi
 @primitive(VectorsType, returns=VectorsType(1))
 def total(builder: Builder, registers: list[Any]) -> list[Any]:
     """The sum of the registers, lane by lane."""
-    return [functools.reduce(functools.partial(builder.fadd, flags=_FUSE), registers)]
+    return [functools.reduce(functools.partial(builder.fadd, flags=FUSE), registers)]
 
 
 @primitive(VectorsType, VectorsType, returns=lambda a, b: VectorsType(a.count + b.count))
@@ -239,12 +268,31 @@ def exp2(builder: Builder, registers: list[Any]) -> list[Any]:
         fraction = builder.fsub(x, builder.fsub(rounded, constant(_ROUNDER)))
         value = constant(_EXP2[0])
         for coefficient in _EXP2[1:]:
-            value = builder.fadd(builder.fmul(value, fraction, flags=_FUSE), constant(coefficient), flags=_FUSE)
+            value = builder.fadd(builder.fmul(value, fraction, flags=FUSE), constant(coefficient), flags=FUSE)
         power = builder.shl(builder.bitcast(rounded, ir.VectorType(I32, LANES)), constant(23, I32))
-        results.append(builder.fmul(value, builder.bitcast(power, REGISTER), flags=_FUSE))
+        results.append(builder.fmul(value, builder.bitcast(power, REGISTER), flags=FUSE))
     return results
 
 
 @inline
 def sigmoid(x: Vectors) -> Vectors:
     return 1.0 / (1.0 + exp2(minimum(x * -LOG2E, 80.0)))
+
+
+@inline
+def clear(memory: Floats, size: int) -> Floats:
+    """Zero `size` values, a multiple of LANES."""
+    for index in range(0, size, LANES):
+        store(memory + index, full(0.0, ONE))
+    return memory
+
+
+@inline
+def ceil_div(value: int, step: int) -> int:
+    return (value + step - 1) // step
+
+
+@inline
+def padded(count: int) -> int:
+    """`count` rounded up to whole registers."""
+    return (count + LANES - 1) // LANES * LANES

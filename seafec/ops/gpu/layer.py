@@ -1,4 +1,4 @@
-"""The two passes of `seafec.ops.whole`."""
+"""The two passes of `seafec.ops.layer`."""
 
 from functools import lru_cache
 
@@ -8,7 +8,7 @@ from torch import Tensor
 from seafec.ops.gpu import blend, mefe_steps, scarf_steps
 from seafec.ops.gpu.plan import INTERPRETED, Buffer, Plan
 from seafec.ops.gpu.steps import Call, as_map, block_size, logit_shares, start_plan, sum_rows
-from seafec.ops.whole import Spec, ceil_div
+from seafec.ops.spec import Spec, ceil_div
 
 #: Enough for every layer of a model at every size of multi-scale training.
 PLANS = 4096

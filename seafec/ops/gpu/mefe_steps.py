@@ -7,7 +7,7 @@ import torch
 from seafec.ops.gpu import mefe, norms, products
 from seafec.ops.gpu.plan import INTERPRETED, Buffer, Plan
 from seafec.ops.gpu.steps import block_size, share_out, shared_sums, sum_branch_rows, sum_rows
-from seafec.ops.whole import PITCH, ceil_div, round_up
+from seafec.ops.spec import PITCH, ceil_div, round_up
 
 #: The values in a tile, eight for each thread. The interpreter's time goes by tiles, whatever their size.
 TILE = 4096 if INTERPRETED else 1024

@@ -13,7 +13,7 @@ import torch
 import triton
 from torch import Tensor
 
-from seafec.ops.whole import ALIGNMENT, round_up
+from seafec.ops.spec import ALIGNMENT, round_up
 
 INTERPRETED = triton.knobs.runtime.interpret
 

@@ -5,7 +5,7 @@ import torch
 from seafec.ops.gpu import scarf, scarf_backward
 from seafec.ops.gpu.plan import INTERPRETED, Plan
 from seafec.ops.gpu.steps import block_size, share_out, shared_sums, sum_branch_rows, sum_rows
-from seafec.ops.whole import BLOCK, PITCH, ceil_div, round_up
+from seafec.ops.spec import BLOCK, PITCH, ceil_div, round_up
 
 #: The lines of one program: 128 threads. The interpreter's time goes by programs, whatever their size.
 LINES = 32 if INTERPRETED else 8

@@ -13,7 +13,7 @@ from triton import next_power_of_2
 
 from seafec.ops.gpu import common
 from seafec.ops.gpu.plan import INTERPRETED, Buffer, Plan
-from seafec.ops.whole import PITCH, Spec, ceil_div, round_up
+from seafec.ops.spec import PITCH, Spec, ceil_div, round_up
 
 
 class Call(NamedTuple):

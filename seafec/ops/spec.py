@@ -1,15 +1,12 @@
-"""A whole SCARF, MEFE or SEAFEC as one op, since on a GPU a chain of small ops waits for Python.
+"""All that the fused op knows of a layer, and the order of its tensors."""
 
-The op reads all of a layer's tensors from one flat `packed` vector, and returns their gradients in the same way.
-"""
-
-from functools import partial
+from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from seafec.ops.dispatch import load
 from seafec.ops.geometry import Geometry
 
 #: SCARF's kernels take channels in blocks of this many.
@@ -49,6 +46,18 @@ class Spec(NamedTuple):
     def norm_widths(self) -> list[int]:
         return [self.channels * self.geometry.taps] * self.normed + [self.each] * (3 * len(self.scales))
 
+    def norm_counts(self, batch: int, height: int, width: int) -> list[int]:
+        """The values that each norm has for one channel, with an output of this size."""
+        pixels = [height * width] * self.normed + self.cells(height, width) * 2 + [height * width] * len(self.scales)
+        return [batch * count for count in pixels]
+
+    def by_name(self, tensors: Sequence[Tensor]) -> dict[str, Any]:
+        """The op's tensors by kind: a list where every scale or norm has one. Their sizes are checked."""
+        places, sizes = _places(self)
+        if [tensor.numel() for tensor in tensors] != sizes:
+            raise RuntimeError("a weight inside the layer was replaced by one of another size")
+        return {name: tensors[place] for name, place in places.items()}
+
     def parameter_sizes(self) -> dict[str, int]:
         """The front of `packed`, in order. A kind that every scale or norm has lies side by side."""
         taps, width = self.geometry.taps, self.each * len(self.scales)
@@ -77,7 +86,9 @@ class Spec(NamedTuple):
 
     def cells(self, height: int, width: int) -> list[int]:
         """The pooled pixels of each scale, for an output of this size."""
-        return [scale * scale if self.grid else ceil_div(height, scale) * ceil_div(width, scale) for scale in self.scales]
+        return [
+            scale * scale if self.grid else ceil_div(height, scale) * ceil_div(width, scale) for scale in self.scales
+        ]
 
     def kept(self, batch: int, height: int, width: int) -> dict[str, tuple[int, torch.dtype]]:
         """What the backward pass reuses, for an output of this size. The sizes may be symbolic."""
@@ -116,62 +127,29 @@ class Spec(NamedTuple):
         return Spec(*structure, dtype, tuple(eps), tuple(batched), tuple(shared.split(",")))
 
 
+@lru_cache(1024)
+def _places(spec: Spec) -> tuple[dict[str, Any], list[int]]:
+    """Where each kind is among the op's tensors, and the size of each of those."""
+    scales = len(spec.scales)
+    norms = spec.norm_widths()[: spec.normed + 2 * scales] + [spec.each * scales] * bool(scales)
+    places: dict[str, Any] = {}
+    sizes: list[int] = []
+    for name, size in (spec.parameter_sizes() | spec.buffer_sizes()).items():
+        if name in ("gamma", "beta", "running_mean", "running_var"):
+            places[name], parts = slice(len(sizes), len(sizes) + len(norms)), norms
+        elif not size:
+            continue
+        elif name in ("reduce", "spread"):
+            places[name], parts = slice(len(sizes), len(sizes) + scales), [size // scales] * scales
+        else:
+            places[name], parts = len(sizes), [size]
+        sizes += parts
+    return places, sizes
+
+
 def ceil_div(value: int, step: int) -> int:
     return (value + step - 1) // step
 
 
 def round_up(value: int, step: int) -> int:
     return ceil_div(value, step) * step
-
-
-def is_channels_last(x: Tensor) -> bool:
-    return x.stride(1) == 1 and not x.is_contiguous()
-
-
-def forward(spec: Spec, x: Tensor, packed: Tensor) -> list[Tensor]:
-    """The output in the layout of `x`, the norms' batch means and then variances, and the bytes to keep."""
-    return _call("forward", spec, x, packed)
-
-
-def backward(spec: Spec, x: Tensor, packed: Tensor, kept: Tensor, upstream: Tensor) -> list[Tensor]:
-    """The gradients of `x` and of the parameters in `packed`."""
-    return _call("backward", spec, x, packed, kept, upstream)
-
-
-def _call(name: str, spec: Spec, x: Tensor, *tensors: Tensor) -> list[Tensor]:
-    if torch.compiler.is_compiling():
-        return getattr(torch.ops.seafec, f"whole_{name}")([x, *tensors], is_channels_last(x), *spec.flatten())
-    return getattr(load("seafec.ops.gpu.layer"), name)(spec, is_channels_last(x), x, *tensors)
-
-
-def _implementation(name: str, tensors: list[Tensor], channels_last: bool, *fields: Any) -> list[Tensor]:
-    return getattr(load("seafec.ops.gpu.layer"), name)(Spec.unflatten(*fields), channels_last, *tensors)
-
-
-def _empty(like: Tensor, shape: Any, dtype: torch.dtype, channels_last: bool) -> Tensor:
-    layout = torch.channels_last if channels_last else torch.contiguous_format
-    return torch.empty(shape, dtype=dtype, device=like.device, memory_format=layout)
-
-
-def _fake_forward(tensors: list[Tensor], channels_last: bool, *fields: Any) -> list[Tensor]:
-    spec, (x, packed) = Spec.unflatten(*fields), tensors
-    batch, (height, width) = x.shape[0], map(spec.geometry.output_size, x.shape[2:])
-    kept = sum(round_up(size * dtype.itemsize, ALIGNMENT) for size, dtype in spec.kept(batch, height, width).values())
-    y = _empty(x, (batch, spec.outputs, height, width), spec.dtype, channels_last)
-    return [y, packed.new_empty(2 * sum(spec.norm_widths())), x.new_empty(kept, dtype=torch.uint8)]
-
-
-def _fake_backward(tensors: list[Tensor], channels_last: bool, *fields: Any) -> list[Tensor]:
-    x, packed, *_ = tensors
-    parameters = sum(Spec.unflatten(*fields).parameter_sizes().values())
-    return [_empty(x, x.shape, x.dtype, channels_last), packed.new_empty(parameters)]
-
-
-_library = torch.library.Library("seafec", "FRAGMENT")
-for _name, _fake in (("forward", _fake_forward), ("backward", _fake_backward)):
-    _library.define(
-        f"whole_{_name}(Tensor[] tensors, bool channels_last, int[] sizes, bool[] flags, int[] scales, "
-        "ScalarType dtype, float[] eps, str shared) -> Tensor[]"
-    )
-    _library.impl(f"whole_{_name}", partial(_implementation, _name), "CompositeExplicitAutograd")
-    torch.library.register_fake(f"seafec::whole_{_name}", _fake, lib=_library)

@@ -1,0 +1,141 @@
+"""MEFE's batch norms, over rows of channels.
+
+An `affine` table has, for each of three stages, the rows GAIN, SHIFT, MEAN and INVERSE, each (scales, pitch).
+"""
+
+from seafec.ops.cpu.launch import kernel
+from seafec.ops.cpu.scales import Maps, pooled_map, share
+from seafec.ops.cpu.simd import (
+    LANES,
+    ONE,
+    Floats,
+    Integers,
+    Vectors,
+    full,
+    inline,
+    load,
+    load_first,
+    maximum,
+    sigmoid,
+    sqrt,
+    store,
+    where_positive,
+)
+
+GAIN, SHIFT, MEAN, INVERSE = range(4)
+ROWS = 256  # of a task
+
+
+@kernel
+def fold(
+    task: int, affine: Floats, norms: Floats, norms_step: int, eps: Floats, stages: int, first_stage: int, maps: Maps
+) -> None:
+    """Fill the table from the norms' weights, biases, means and variances, which lie `norms_step` apart."""
+    width = maps.scales * maps.pitch
+    for entry in range(first_stage * maps.scales, (first_stage + stages) * maps.scales):
+        stage, index = divmod(entry, maps.scales)
+        for block in range(0, maps.each, LANES):
+            values, count = norms + entry * maps.each + block, maps.each - block
+            mean = load_first(values + 2 * norms_step, count)
+            inverse = 1.0 / sqrt(load_first(values + 3 * norms_step, count) + max(eps[entry], 1e-37))
+            gain, target = load_first(values, count) * inverse, affine + 4 * stage * width + index * maps.pitch + block
+            store(target + GAIN * width, gain)
+            store(target + SHIFT * width, load_first(values + norms_step, count) - mean * gain)
+            store(target + MEAN * width, mean)
+            store(target + INVERSE * width, inverse)
+
+
+@inline
+def normalized(x: Vectors, affine: Floats, width: int) -> Vectors:
+    return x * load(affine + GAIN * width, ONE) + load(affine + SHIFT * width, ONE)
+
+
+@kernel
+def rectify(task: int, out: Floats, cells: Floats, affine: Floats, scales: Integers, maps: Maps) -> None:
+    """The norm and the ReLU of a stripe of one sample's pooled maps."""
+    sample, stripe = divmod(task, maps.tiles_down)
+    for index in range(maps.scales):
+        first, rows, columns = pooled_map(scales, index, sample, maps)
+        start, stop = share(rows * columns, stripe, maps.tiles_down)
+        for cell in range(first + start, first + stop):
+            for block in range(0, maps.pitch, LANES):
+                at, table = cell * maps.pitch + block, affine + index * maps.pitch + block
+                store(out + at, maximum(normalized(load(cells + at, ONE), table, maps.scales * maps.pitch), 0.0))
+
+
+@kernel
+def sum_deviations(task: int, sums: Floats, rows: Floats, count: int, pitch: int) -> None:
+    """A task's sums, and its sums of squares about its own means, as (tasks, 2, pitch)."""
+    start, stop = task * ROWS, min((task + 1) * ROWS, count)
+    for block in range(0, pitch, LANES):
+        summed, squares = full(0.0, ONE), full(0.0, ONE)
+        for row in range(start, stop):
+            summed += load(rows + row * pitch + block, ONE)
+        mean = summed * (1 / (stop - start))
+        for row in range(start, stop):
+            deviation = load(rows + row * pitch + block, ONE) - mean
+            squares += deviation * deviation
+        store(sums + 2 * task * pitch + block, summed)
+        store(sums + (2 * task + 1) * pitch + block, squares)
+
+
+@kernel
+def finish_statistics(
+    task: int, means: Floats, variances: Floats, sums: Floats, count: int, pitch: int, each: int, groups: int
+) -> None:
+    """Combine the tasks' sums in double precision, and drop the padding after each group of channels."""
+    for channel in range(groups * each):
+        column = sums + channel // each * (pitch // groups) + channel % each
+        mean, squares = 0.0, 0.0
+        for start in range(0, count, ROWS):
+            mean += column[2 * (start // ROWS) * pitch] / count
+        for start in range(0, count, ROWS):
+            size, at = min(ROWS, count - start), 2 * (start // ROWS) * pitch
+            squares += column[at + pitch] + size * (column[at] / size - mean) ** 2
+        means[channel], variances[channel] = mean, squares / count
+
+
+@inline
+def _before_activation(x: Vectors, grad: Vectors, affine: Floats, width: int, gated: int) -> tuple[Vectors, Vectors]:
+    """The gradient of the norm's output, and the standardised input."""
+    y = normalized(x, affine, width)
+    if gated:
+        value = sigmoid(y)
+        grad = grad * value * (1.0 - value)
+    else:
+        grad = where_positive(y, grad, full(0.0, ONE))
+    return grad, (x - load(affine + MEAN * width, ONE)) * load(affine + INVERSE * width, ONE)
+
+
+@kernel
+def sum_gradients(
+    task: int, sums: Floats, rows: Floats, grads: Floats, affine: Floats, width: int, count: int, pitch: int, gated: int
+) -> None:
+    """The gradients of a norm's weight and bias, as (tasks, 2, pitch), behind a sigmoid if `gated` or a ReLU."""
+    for block in range(0, pitch, LANES):
+        d_weight, d_bias = full(0.0, ONE), full(0.0, ONE)
+        for row in range(task * ROWS, min((task + 1) * ROWS, count)):
+            at = row * pitch + block
+            grad, standard = _before_activation(
+                load(rows + at, ONE), load(grads + at, ONE), affine + block, width, gated
+            )
+            d_weight, d_bias = d_weight + grad * standard, d_bias + grad
+        store(sums + 2 * task * pitch + block, d_weight)
+        store(sums + (2 * task + 1) * pitch + block, d_bias)
+
+
+@kernel
+def input_gradients(
+    task: int, out: Floats, totals: Floats, weight: float,
+    rows: Floats, grads: Floats, affine: Floats, width: int, count: int, pitch: int, gated: int,
+) -> None:  # fmt: skip
+    """`weight` is each row's part in the statistics: 1 / count for a batch's, and 0 for running ones."""
+    for row in range(task * ROWS, min((task + 1) * ROWS, count)):
+        for block in range(0, pitch, LANES):
+            at = row * pitch + block
+            grad, standard = _before_activation(
+                load(rows + at, ONE), load(grads + at, ONE), affine + block, width, gated
+            )
+            if weight:
+                grad -= (standard * load(totals + block, ONE) + load(totals + pitch + block, ONE)) * weight
+            store(out + at, grad * load(affine + GAIN * width + block, ONE))

@@ -1,0 +1,150 @@
+"""A whole SCARF, MEFE or SEAFEC as one op. A chain of smaller ones would spend its time in Python.
+
+A backend's module `entry` implements it as
+
+    forward(spec, channels_last, x, tensors) -> [y, statistics, *kept]
+    backward(spec, channels_last, x, tensors, kept, upstream) -> [x's gradient, the parameters' in one vector]
+
+`tensors` are the layer's parameters and then its buffers, in the order of `Spec`. `statistics` holds the norms' batch
+means and then their unbiased variances, and `kept` whatever the backend's backward pass reuses.
+"""
+
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._utils import _unflatten_dense_tensors
+
+from seafec.ops import functional
+from seafec.ops.dispatch import PACKAGES, load
+from seafec.ops.library import LIBRARY, partial_gradients
+from seafec.ops.spec import Spec
+
+
+def run(backend: str, spec: Spec, x: Tensor, parameters: list[Tensor], buffers: list[Tensor]) -> Sequence[Tensor]:
+    """The output in the layout of `x`, and the statistics."""
+    if torch.compiler.is_compiling():
+        # The caller updates the buffers in place, and the backward pass is given them too.
+        copies = [buffer.clone() for buffer in buffers]
+        return torch.ops.seafec.layer(x, parameters, copies, backend, is_channels_last(x), *spec.flatten())[:2]
+    # The dispatcher takes longer over this many tensors than a small layer takes to run.
+    if torch.is_grad_enabled():
+        return _Eager.apply(backend, spec, buffers, x, *parameters)
+    return _forward(backend, spec, is_channels_last(x), x, parameters + buffers)[:2]
+
+
+def is_channels_last(x: Tensor) -> bool:
+    return x.stride(1) == 1 and not x.is_contiguous()
+
+
+def _entry(backend: str) -> ModuleType:
+    return load(f"{PACKAGES[backend]}.entry")
+
+
+def _forward(backend: str, *arguments: Any) -> list[Tensor]:
+    with torch._C._DisableAutocast():
+        return _entry(backend).forward(*arguments)
+
+
+def _backward(backend: str, *arguments: Any) -> list[Tensor]:
+    with torch._C._DisableAutocast():
+        return _entry(backend).backward(*arguments)
+
+
+def _remember(ctx: Any, call: tuple[Any, ...], x: Tensor, parameters: Sequence[Tensor], outputs: list[Tensor]) -> None:
+    # The buffers go in `call`, unchecked: a batch's update of them does not bear on this gradient.
+    ctx.call, ctx.count = call, len(parameters)
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(x, *parameters, *outputs[2:])
+
+
+def _gradients(ctx: Any, upstream: Tensor | None, eager: bool) -> Sequence[Tensor | None]:
+    (backend, spec, channels_last, buffers), (x, *saved) = ctx.call, ctx.saved_tensors
+    parameters, kept = saved[: ctx.count], saved[ctx.count :]
+    if upstream is None:
+        return [None] * (1 + ctx.count)
+    if torch.is_grad_enabled():
+        return partial_gradients(
+            lambda x, *rest: [functional.layer(spec, x, [*rest, *buffers])], [x, *parameters], [upstream]
+        )
+    if eager:
+        x_grad, flat = _backward(backend, spec, channels_last, x, parameters + buffers, kept, upstream)
+        return x_grad, *_unflatten_dense_tensors(flat, parameters)
+    call = x, parameters, buffers, backend, channels_last, *spec.flatten()
+    x_grad, flat = torch.ops.seafec.layer_backward(kept, upstream, *call)
+    pieces = flat.split([parameter.numel() for parameter in parameters])
+    return x_grad, *(piece.view(like.shape).clone() for piece, like in zip(pieces, parameters, strict=True))
+
+
+class _Eager(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, backend: str, spec: Spec, buffers: list[Tensor], x: Tensor, *parameters: Tensor) -> Any:
+        call = backend, spec, is_channels_last(x)
+        outputs = _forward(*call, x, [*parameters, *buffers])
+        _remember(ctx, (*call, buffers), x, parameters, outputs)
+        ctx.mark_non_differentiable(outputs[1])
+        return outputs[0], outputs[1]
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+        return None, None, None, *_gradients(ctx, upstream, eager=True)
+
+
+# The same as `torch.library` ops, for torch.compile.
+
+
+def _op(x: Tensor, parameters: list[Tensor], buffers: list[Tensor], backend: str, last: bool, *spec: Any) -> Any:
+    return _forward(backend, Spec.unflatten(*spec), last, x, parameters + buffers)
+
+
+def _backward_op(kept: list[Tensor], upstream: Tensor, *call: Any) -> list[Tensor]:
+    x, parameters, buffers, backend, last, *spec = call
+    return _backward(backend, Spec.unflatten(*spec), last, x, parameters + buffers, kept, upstream)
+
+
+def _fake(x: Tensor, parameters: list[Tensor], buffers: list[Tensor], backend: str, last: bool, *fields: Any) -> Any:
+    spec, entry, tensors = Spec.unflatten(*fields), _entry(backend), parameters + buffers
+    y = _empty_map((x.shape[0], spec.outputs, *map(spec.geometry.output_size, x.shape[2:])), spec.dtype, x, last)
+    statistics = x.new_empty(2 * sum(spec.norm_widths()), dtype=entry.weights_dtype(tensors))
+    return [y, statistics, *entry.empty_kept(spec, x, tensors)]
+
+
+def _fake_backward(kept: list[Tensor], upstream: Tensor, *call: Any) -> list[Tensor]:
+    x, parameters, buffers, backend, last, *_ = call
+    size, dtype = (
+        sum(parameter.numel() for parameter in parameters),
+        _entry(backend).weights_dtype(parameters + buffers),
+    )
+    return [_empty_map(x.shape, x.dtype, x, last), x.new_empty(size, dtype=dtype)]
+
+
+def _empty_map(shape: Any, dtype: torch.dtype, like: Tensor, channels_last: bool) -> Tensor:
+    layout = torch.channels_last if channels_last else torch.contiguous_format
+    return torch.empty(shape, dtype=dtype, device=like.device, memory_format=layout)
+
+
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    x, parameters, buffers, backend, last, *spec = inputs
+    _remember(ctx, (backend, Spec.unflatten(*spec), last, buffers), x, parameters, output)
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.no_gradients = [[None] * len(buffers), None, None, *([] if field == [] else None for field in spec)]
+
+
+def _op_gradients(ctx: Any, grads: list[Tensor | None]) -> tuple[Any, ...]:
+    x_grad, *parameter_grads = _gradients(ctx, grads[0], eager=False)
+    return x_grad, parameter_grads, *ctx.no_gradients
+
+
+_CALL = (
+    "Tensor x, Tensor[] parameters, Tensor[] buffers, str backend, bool channels_last, "
+    "int[] sizes, bool[] flags, int[] scales, ScalarType dtype, float[] eps, str shared"
+)
+LIBRARY.define(f"layer({_CALL}) -> Tensor[]")
+LIBRARY.define(f"layer_backward(Tensor[] kept, Tensor upstream, {_CALL}) -> Tensor[]")
+LIBRARY.impl("layer", _op, "CompositeExplicitAutograd")
+LIBRARY.impl("layer_backward", _backward_op, "CompositeExplicitAutograd")
+torch.library.register_fake("seafec::layer", _fake, lib=LIBRARY)
+torch.library.register_fake("seafec::layer_backward", _fake_backward, lib=LIBRARY)
+torch.library.register_autograd("seafec::layer", _op_gradients, setup_context=_setup_context, lib=LIBRARY)
