@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from seafec.ops.dispatch import choose, compute_dtype
-from seafec.ops.msea import depthwise
+from seafec.ops.msea import STEPS, depthwise, plain_pointwise, pointwise
 from seafec.ops.pages import empty_map
 
 #: The backends that have the ops in `seafec.ops.msea`.
@@ -46,39 +46,31 @@ def _is_depthwise(conv: nn.Conv2d) -> bool:
     )
 
 
-def convolve(conv: Any, x: Tensor, backend: str, plus: Tensor | None = None) -> Tensor:
-    """`conv(x) + plus` by the quickest way that the conv allows, since hosts rewrite strides and dilations."""
+def convolve(conv: Any, x: Tensor, backend: str, then: str = "none", other: Tensor | None = None) -> Tensor:
+    """`conv` and one of the `STEPS`, by the quickest way that it allows: hosts rewrite strides and dilations."""
     fits = x.shape[3] == conv.in_channels  # if not, the conv has the clearest message
     if fits and is_pointwise(conv):
-        return linear(x, conv.weight.flatten(1), conv.bias, plus)
+        return linear(x, conv.weight.flatten(1), conv.bias, then, other)
     if fits and _is_depthwise(conv) and conv.bias is not None:
         (y,) = depthwise(backend, x.to(compute_dtype(x)), conv.weight.float(), conv.bias.float(), conv.dilation[0])
     else:
         y = conv(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
-    return y if plus is None else y + plus
+    return STEPS[then](y, other)
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, plus: Tensor | None = None) -> Tensor:
-    """`F.linear(x, weight, bias) + plus`. `plus` may have any shape that lists the same pixels in the same order."""
-    rows, shape = x.flatten(0, -2), (*x.shape[:-1], weight.shape[0])
-    if plus is None:
-        start = bias
-    elif may_overwrite(x):
-        y = torch.add(plus, 0 if bias is None else bias, out=empty_map(plus.shape))
-        return y.view(-1, shape[-1]).addmm_(rows, weight.T).view(shape)
-    else:
-        start = (plus if bias is None else plus + bias).reshape(-1, shape[-1])
-    out = empty_map((rows.shape[0], shape[-1])) if may_overwrite(x) else None
-    y = torch.mm(rows, weight.T, out=out) if start is None else torch.addmm(start, rows, weight.T, out=out)
-    return y.view(shape)
+def linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, then: str = "none", other: Tensor | None = None
+) -> Tensor:
+    if _is_cpu_float32(x):
+        return pointwise("numba", x, weight, bias, then, other)[0]
+    return plain_pointwise(x, weight, bias, then, other)
 
 
 def concatenate(maps: list[Tensor]) -> Tensor:
-    shape = (*maps[0].shape[:3], sum(x.shape[3] for x in maps))
-    return torch.cat(maps, 3, out=empty_map(shape) if may_overwrite(maps[0]) else None)
+    if not _is_cpu_float32(maps[0]) or torch.is_grad_enabled() or torch.compiler.is_compiling():
+        return torch.cat(maps, 3)
+    return torch.cat(maps, 3, out=empty_map((*maps[0].shape[:3], sum(x.shape[3] for x in maps))))
 
 
-def may_overwrite(x: Tensor) -> bool:
-    """Whether this is float32 inference on the CPU, where steps write into buffers that they choose."""
-    recorded = torch.is_grad_enabled() or torch.compiler.is_compiling()
-    return x.is_cpu and not recorded and x.dtype == compute_dtype(x) == torch.float32
+def _is_cpu_float32(x: Tensor) -> bool:
+    return x.is_cpu and x.dtype == compute_dtype(x) == torch.float32

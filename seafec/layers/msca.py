@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from seafec.layers.channels_last import backend_for, concatenate, may_overwrite, run_fused
+from seafec.layers.channels_last import backend_for, concatenate, run_fused
 from seafec.layers.conv_block import ConvBlock, InstanceNorm, conv_block
 from seafec.layers.spa import SPA
 
@@ -73,4 +73,4 @@ class MSCA(nn.Module):
         del x1, x2  # so that the maps below reuse their memory
         refined = self.spa.fused(scales, backend)
         gate = self.se(refined.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
-        return scales.addcmul_(refined, gate) if may_overwrite(scales) else scales.addcmul(refined, gate)
+        return scales.addcmul(refined, gate) if torch.is_grad_enabled() else scales.addcmul_(refined, gate)

@@ -3,10 +3,9 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from seafec.layers.channels_last import backend_for, convolve, holds, may_overwrite, run_fused
+from seafec.layers.channels_last import backend_for, convolve, holds, run_fused
 
 
 class SPA(nn.Module):
@@ -37,9 +36,9 @@ class SPA(nn.Module):
         return holds(self.attend, conv, nn.ReLU, conv, conv, conv) and type(self.project) is conv
 
     def fused(self, x: Tensor, backend: str) -> Tensor:
-        first, _, *rest = self.attend
-        in_place = may_overwrite(x)
-        attention = F.relu(convolve(first, x, backend), in_place)
-        for conv in rest:
-            attention = convolve(conv, attention, backend)
-        return convolve(self.project, attention.mul_(x) if in_place else attention * x, backend, plus=x)
+        first, _, near, far, last = self.attend
+        y = convolve(first, x, backend, "relu")
+        y = convolve(near, y, backend)
+        y = convolve(far, y, backend)
+        y = convolve(last, y, backend, "times", x)
+        return convolve(self.project, y, backend, "plus", x)

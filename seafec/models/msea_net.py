@@ -123,11 +123,11 @@ def _merged_decoder_stage(upsample: Any, stage: Any, x: Tensor, skip: Tensor, ba
     weight = stage.first[0].weight.flatten(1)
     of_upsampled, of_skip = weight[:, :width], weight[:, width:]
     if x.shape[0] * x.shape[1] * x.shape[2] > width:  # enough pixels to repay multiplying the two weights
-        quads = linear(x, F.linear(upsample.weight.flatten(2).mT, of_upsampled).flatten(1).T)
+        x = linear(x, F.linear(upsample.weight.flatten(2).mT, of_upsampled).flatten(1).T)
     else:
-        quads = F.linear((x @ upsample.weight.flatten(1)).unflatten(3, (width, 4)).mT, of_upsampled)
-    quads = quads.reshape(*x.shape[:3], 2, 2, -1).transpose(2, 3)
-    x = linear(skip, of_skip, of_upsampled @ upsample.bias, plus=quads)
-    del skip, quads
+        x = F.linear((x @ upsample.weight.flatten(1)).unflatten(3, (width, 4)).mT, of_upsampled)
+    x = x.reshape(*x.shape[:3], 2, -1).transpose(2, 3).reshape(*skip.shape[:3], -1)  # each pixel becomes 2x2
+    x = linear(skip, of_skip, of_upsampled @ upsample.bias, "plus", x)
+    del skip
     x = stage.first.activate(x, backend)
     return stage.refine(x, backend).permute(0, 3, 1, 2)

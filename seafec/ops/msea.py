@@ -1,4 +1,7 @@
-"""MSEA-Net's fused ops: the two steps that torch runs slowly. Maps are (N, H, W, C), and weights are float32."""
+"""MSEA-Net's fused ops: the steps that torch runs slowly. Maps are (N, H, W, C), and weights are float32."""
+
+from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -41,4 +44,26 @@ norm_act = FusedOp(
     fake=_norm_act_fake,
     reference=_norm_act_reference,
     kept=1,
+)
+
+STEPS: dict[str, Callable[[Tensor, Any], Tensor]] = {
+    "none": lambda y, _: y,
+    "relu": lambda y, _: y.relu(),
+    "times": torch.mul,
+    "plus": torch.add,
+}
+
+
+def plain_pointwise(x: Tensor, weight: Tensor, bias: Tensor | None, then: str, other: Tensor | None) -> Tensor:
+    """A 1x1 convolution, and `then` one of the `STEPS`, with the map `other` if it takes two."""
+    return STEPS[then](F.linear(x, weight, bias), other)
+
+
+#: The same in one pass, for float32 on the CPU. `other` is None unless the step takes it.
+pointwise = FusedOp(
+    "pointwise",
+    "Tensor x, Tensor weight, Tensor? bias, str then, Tensor? other",
+    family="pointwise",
+    fake=lambda x, weight, *_: [x.new_empty((*x.shape[:-1], weight.shape[0]))],
+    reference=lambda *arguments: [plain_pointwise(*arguments)],
 )

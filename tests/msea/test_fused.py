@@ -11,7 +11,7 @@ from torch import nn
 import seafec
 from seafec import EEBA, MSCA, MSEANet
 from seafec.models import msea_net
-from seafec.ops.msea import depthwise, norm_act
+from seafec.ops.msea import STEPS, depthwise, norm_act, pointwise
 from tests import literal
 from tests.parity import error
 
@@ -44,6 +44,24 @@ def test_depthwise(shape, size, dilation):
 def test_norm_act(shape, slope):
     torch.manual_seed(0)
     assert_op_matches(norm_act, torch.randn(shape), *torch.randn(2, shape[3]), 1e-5, slope)
+
+
+@given(shape=shapes, outputs=st.integers(1, 150), then=st.sampled_from(list(STEPS)), biased=st.booleans())
+def test_pointwise(shape, outputs, then, biased):
+    torch.manual_seed(0)
+    # Small whole numbers make every sum exact, so none falls on the wrong side of the ReLU's kink.
+    x, weight, bias = (torch.randint(-3, 4, size).float() for size in (shape, (outputs, shape[3]), (outputs,)))
+    other = torch.randn(*shape[:3], outputs) if then in ("times", "plus") else None
+    assert_op_matches(pointwise, x, weight, bias if biased else None, then, other)
+
+
+def test_pointwise_passes_opcheck_and_keeps_nan():
+    x, weight, bias, other = (
+        torch.randn(size, requires_grad=True) for size in ((1, 3, 5, 9), (33, 9), (33,), (1, 3, 5, 33))
+    )
+    torch.library.opcheck(pointwise.forward, ("numba", x, weight, bias, "plus", other))
+    x.data[0, 1, 2, 3] = float("nan")
+    assert pointwise("numba", x, weight, bias, "relu", None)[0].isnan().sum() == 33
 
 
 def test_norm_keeps_the_variance_of_a_large_nearly_flat_map():

@@ -5,15 +5,13 @@ collide in the cache, as those of a map with power-of-two sides do. A tile's row
 holds no more rows than the filter has.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from llvmlite import ir
-from numba.core import types
 from torch import Tensor
 
-from seafec.ops.cpu.codegen import I32, PointerType, call, primitive
 from seafec.ops.cpu.launch import kernel
+from seafec.ops.cpu.prefetch import LINE, prefetch
 from seafec.ops.cpu.simd import (
     LANES,
     ONE,
@@ -32,7 +30,6 @@ from seafec.ops.cpu.simd import (
 from seafec.ops.pages import empty_map
 
 ROWS, COLUMNS, SLAB = 32, 64, 32  # the most rows, columns and channels in a tile
-LINE = 16  # floats in a cache line
 PIXEL = Count(SLAB // LANES)
 RUN = Count(8)  # pixels at once: enough independent sums to keep the multipliers busy
 
@@ -92,12 +89,6 @@ def _tile(task: int, t: Tiling) -> Tile:
     rows = min(ROWS, (t.height - top + t.dilation - 1) // t.dilation)
     origin = ((sample * t.height + top) * t.width + left) * t.channels + channel
     return Tile(origin, top, left, channel, rows, min(COLUMNS, t.width - left), min(SLAB, t.channels - channel))
-
-
-@primitive(PointerType, returns=types.none)
-def _prefetch(builder: ir.IRBuilder, pointer: Any) -> None:
-    """A hint, so the address need not be valid."""
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(2), I32(1))
 
 
 @inline
@@ -161,8 +152,8 @@ def _convolve(task: int, y: Floats, x: Floats, weights: Floats, t: Tiling) -> No
                 # Hardware does not foresee the jump to the next row, so fetch it while the multipliers work.
                 ahead = at + (column + channel % LINE // 2) * t.channels + channel // LINE * LINE
                 for pixel in range(LANES // 2):
-                    _prefetch(x + (ahead + (k // 2 + 1) * step + pixel * t.channels))
-                    _prefetch(y + (ahead + pixel * t.channels))
+                    prefetch(x + (ahead + (k // 2 + 1) * step + pixel * t.channels))
+                    prefetch(y + (ahead + pixel * t.channels))
                 sums = full(0.0, RUN) + load(filters + k * k * LANES, ONE)
                 for i in range(k):
                     slot = oldest + i - (k if oldest + i >= k else 0)
