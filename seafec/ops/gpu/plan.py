@@ -16,6 +16,8 @@ from torch import Tensor
 from seafec.ops.spec import ALIGNMENT, round_up
 
 INTERPRETED = triton.knobs.runtime.interpret
+#: How many plans to remember: enough for every layer of a model at every size of multi-scale training.
+PLANS = 4096
 
 
 def kernel(*aligned: str) -> Callable[[Any], Any]:
@@ -137,3 +139,14 @@ def _prepare(step: Step, binary: Any) -> tuple[Any, Any, list[tuple[int, str, in
     launcher = binary.run  # loads the binary, and so sets its `function`
     template = [*step.grid, None, binary.function, binary.packed_metadata, None, None, None, *step.arguments]
     return launcher, template, [(i, v.arena, v.offset) for i, v in enumerate(template) if isinstance(v, Buffer)]
+
+
+def layout_of(channels_last: bool) -> torch.memory_format:
+    return torch.channels_last if channels_last else torch.contiguous_format
+
+
+def dense(tensor: Tensor, layout: torch.memory_format = torch.contiguous_format) -> Tensor:
+    """`tensor` without gaps, at an address that wide loads can start from."""
+    if tensor.is_contiguous(memory_format=layout) and tensor.data_ptr() % 16 == 0:
+        return tensor
+    return tensor.clone(memory_format=layout)

@@ -33,13 +33,26 @@ def multiprocessors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 2
 
 
+def precision(dtype: torch.dtype) -> str:
+    """How tensor cores multiply. Where convolutions may not use TF32, three TF32 products stand for one in float32."""
+    if INTERPRETED:
+        return "ieee"
+    return "tf32" if dtype != torch.float32 or _convolutions_use_tf32() else "tf32x3"
+
+
+def _convolutions_use_tf32() -> bool:
+    if hasattr(torch.backends.cudnn, "conv"):  # from torch 2.9, where the older flag raises once this one is set
+        return torch.backends.cudnn.conv.fp32_precision == "tf32"
+    return torch.backends.cudnn.allow_tf32
+
+
 def start_plan(call: Call) -> Plan:
     """An empty plan that names the sizes, the parameters, their gradients and the kept buffers."""
     spec, (batch, _, height, width) = call.spec, call.shape
     size, stride, padding, dilation = spec.geometry
     out_height, out_width = spec.geometry.output_size(height), spec.geometry.output_size(width)
     plan = Plan(
-        spec=spec, processors=multiprocessors(call.device), batch=batch, height=height, width=width,
+        spec=spec, dtype=spec.dtype, processors=multiprocessors(call.device), batch=batch, height=height, width=width,
         out_height=out_height, out_width=out_width, channels=spec.channels, outputs=spec.outputs, groups=spec.groups,
         stride=stride, padding=padding, dilation=dilation, margin=spec.geometry.margin,
         phases=dilation // math.gcd(stride, dilation), span=spec.span, each=spec.each, scales=len(spec.scales),
@@ -61,7 +74,7 @@ def start_plan(call: Call) -> Plan:
 
 def as_map(plan: Plan, source: Buffer, pixels: int, channels: int, channels_last: bool) -> Buffer:
     """A caller's tensor in the layout and dtype that the kernels read: itself, if it has them."""
-    dtype = plan["spec"].dtype
+    dtype = plan["dtype"]
     if channels_last and source.dtype == dtype and channels % PITCH == 0:
         return source
     target = plan.allocate(plan["batch"] * pixels * round_up(channels, PITCH), dtype)
