@@ -20,7 +20,7 @@ from seafec.extras import needs
 with needs("geo"):
     from tqdm import tqdm
 
-STRIP_BYTES = 512 * 2**20  # for one row of tiles
+STRIP_BYTES = 320 * 2**20  # for one row of tiles, which leaves most of 2 GB to torch and the model
 
 
 class Outputs(NamedTuple):
