@@ -103,7 +103,7 @@ def train(args: argparse.Namespace, dataset: Dataset, run: Run) -> dict[str, Any
         shared = ("data", "imgsz", "batch", "workers", "project", "plots", "classes", "single_cls")
         scoring = {key: settings[key] for key in shared if key in settings}
         boxes = model.val(split=scored, device=device, name=f"{run.name}/{scored}", **scoring).box
-    network = model.fuse().model.to(f"cuda:{device}" if device.isdigit() else device)
+    network = model.model.fuse(verbose=False).to(f"cuda:{device}" if device.isdigit() else device)
     scores = {"map50": boxes.map50, "map50_95": boxes.map, "precision": boxes.mp, "recall": boxes.mr}
     percent = {name: 100 * float(score) for name, score in scores.items()}
     return {"split": scored, **percent, **measure_cost(network, args.image_size)}
