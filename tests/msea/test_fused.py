@@ -65,7 +65,7 @@ def test_pointwise_passes_opcheck_and_keeps_nan():
 
 
 def test_norm_keeps_the_variance_of_a_large_nearly_flat_map():
-    x, weight, bias = 100 + torch.randn(1, 700, 700, 2), torch.ones(2), torch.zeros(2)
+    x, weight, bias = 100 + torch.randn(1, 750, 750, 2), torch.ones(2), torch.zeros(2)
     x[0, 0, 0] = 0
     (expected,) = norm_act.reference(x.double(), weight, bias, 1e-5, 1.0)
     assert error(norm_act("numba", x, weight, bias, 1e-5, 1.0)[0], expected) < 2e-5
@@ -122,6 +122,19 @@ def test_net_with_a_batch_run_in_parts(monkeypatch):
     nets = MSEANet(3, 2), literal.MSEANet(3, 2)
     # About one draw in three leaves a value within rounding of a kink, where any float32 net takes the other slope.
     assert any(worst_gradient_error(*nets, torch.randn(2, 2, 64, 32)) < 2e-4 for _ in range(8))
+
+
+def test_several_threads_agree_with_one():
+    block, x = MSCA(5, 72), torch.randn(2, 5, 37, 70, requires_grad=True)
+    before, results = torch.get_num_threads(), []
+    try:
+        for threads in (1, 3):
+            torch.set_num_threads(threads)
+            y = block.spa(block.first(x).repeat(1, 2, 1, 1))
+            results.append([y, *torch.autograd.grad(y, x, y)])
+    finally:
+        torch.set_num_threads(before)
+    torch.testing.assert_close(*results, rtol=1e-5, atol=1e-4)
 
 
 @pytest.fixture(scope="module")

@@ -1,6 +1,9 @@
+from pathlib import Path
+
 import pytest
 import torch
 import torch.nn.functional as F
+from safetensors.torch import load_file
 
 from seafec import EEBA, MSCA, DiceFocalLoss, MSEANet
 from tests import literal
@@ -66,6 +69,14 @@ def test_blocks_take_tiny_maps(size, halved):
     x = torch.randn(1, 6, *size)
     assert MSCA(6, 8)(x).shape == (1, 8, *size)
     assert EEBA(6)(x).shape == (1, 6, *halved)
+
+
+def test_stored_blocks_give_their_stored_output():
+    stored = load_file(Path(__file__).parents[1] / "stored" / "msca_eeba.safetensors")
+    x, expected = stored.pop("input"), stored.pop("output")
+    blocks = torch.nn.Sequential(MSCA(3, 8), EEBA(8))
+    blocks.load_state_dict(stored)
+    torch.testing.assert_close(blocks(x), expected)
 
 
 def test_bad_arguments_are_named(net):

@@ -26,13 +26,14 @@ from seafec.ops.cpu.simd import (
     store_strided,
     transposed,
 )
-from seafec.ops.msea import STEPS, plain_pointwise
+from seafec.ops.msea import plain_pointwise
 from seafec.ops.pages import empty_map
 
 TWO = Count(2)
 PANEL, RUN = 2 * LANES, 6  # outputs and pixels at once: twelve sums, which leave AVX2 four registers for operands
 BAND, SLAB = 16 * RUN, 128  # the most pixels and outputs in a task
-RELU, TIMES, PLUS = map(list(STEPS).index, ("relu", "times", "plus"))
+NONE, RELU, TIMES, PLUS = range(4)
+STEPS = {"none": NONE, "relu": RELU, "times": TIMES, "plus": PLUS}
 
 
 class Product(NamedTuple):
@@ -48,7 +49,7 @@ def pointwise(x: Tensor, weight: Tensor, bias: Tensor | None, then: str, other: 
     shape = (*x.shape[:-1], outputs)
     if outputs < PANEL or x.shape[-1] != inputs or (other is not None and other.shape != shape):
         return [plain_pointwise(x, weight, bias, then, other)]
-    product = Product(x.numel() // inputs, inputs, outputs, -(-outputs // SLAB), list(STEPS).index(then))
+    product = Product(x.numel() // inputs, inputs, outputs, -(-outputs // SLAB), STEPS[then])
     y, panels = empty_map(shape), x.new_empty((-(-outputs // PANEL), inputs + LANES, PANEL))
     _pack(panels.shape[0], panels, weight, x.new_zeros(outputs) if bias is None else bias, product)
     _multiply(-(-product.pixels // BAND) * product.slabs, y, x, panels, y if other is None else other, product)
