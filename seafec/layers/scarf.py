@@ -59,9 +59,9 @@ class SCARF(ConvLike):
         self.project = TapProjection(width, out_channels, self.geometry.taps, groups, **factory)
 
     @classmethod
-    def from_conv(cls, conv: nn.Conv2d) -> "SCARF":
+    def from_conv(cls, conv: nn.Conv2d, **options: Any) -> "SCARF":
         """A layer that computes what `conv` does, in training and in evaluation."""
-        layer = cls(**conv_arguments(conv), norm=False)
+        layer = cls(**conv_arguments(conv), **{"norm": False, **options})
         layer.take_over(conv.weight, conv.bias)
         match_state(layer, conv)
         return layer

@@ -9,6 +9,7 @@ from numba.core import types
 
 from seafec.ops.cpu.codegen import I64, CountType, PointerType, VectorsType, broadcast, primitive
 from seafec.ops.cpu.layout import transpose
+from seafec.ops.cpu.prefetch import LINE, prefetch
 from seafec.ops.cpu.simd import (
     FUSE,
     LANES,
@@ -17,6 +18,7 @@ from seafec.ops.cpu.simd import (
     Builder,
     Count,
     Floats,
+    ceil_div,
     inline,
     load,
     procedure,
@@ -65,39 +67,46 @@ def _add_outer(
 
 
 @inline
-def _sweep(
-    out: Floats, out_step: int, rows: Floats, row_step: int, count: int, panel: Floats,
+def _add_block(
+    out: Floats, out_step: int, rows: Floats, row_step: int, count: int, weights: Floats,
     pieces: int, piece_step: int, depth: int, width: Count,
 ) -> None:  # fmt: skip
-    for row in range(0, count, ROWS):
-        sums, weights = _load_sums(out + row * out_step, out_step, count - row, width), panel
-        for piece in range(pieces):
-            for index in range(piece * piece_step, piece * piece_step + depth):
-                sums = _add_outer(rows + row * row_step, row_step, count - row, index, load(weights, width), sums)
-                weights += PANEL
-        _store_sums(out + row * out_step, out_step, count - row, sums)
+    if depth == piece_step:  # one long loop is faster than many short ones
+        pieces, depth = 1, pieces * depth
+    sums = _load_sums(out, out_step, count, width)
+    for piece in range(pieces):
+        for index in range(piece * piece_step, piece * piece_step + depth):
+            sums = _add_outer(rows, row_step, count, index, load(weights, width), sums)
+            weights += PANEL
+    _store_sums(out, out_step, count, sums)
 
 
 @procedure
 def add_product(
-    out: Floats, out_step: int, rows: Floats, row_step: int, count: int, weights: Floats, weight_step: int, outputs: int,
-    depth: int, pieces: int, row_piece_step: int, weight_piece_step: int,
+    out: Floats, out_step: int, rows: Floats, row_step: int, count: int,
+    weights: Floats, weight_step: int, outputs: int, depth: int, pieces: int, row_piece: int, weight_piece: int,
 ) -> None:  # fmt: skip
     """out[r, o] += rows[r] . weights[o], where both vectors come in `pieces` of `depth` values.
 
     `out` needs room for `outputs` rounded up to whole registers.
     """
-    most = max(DEPTH // pieces // LANES, 1) * LANES
+    most, ahead = max(DEPTH // pieces // LANES, 1) * LANES, ceil_div(PANEL, ceil_div(count, ROWS))
     panel = stack(pieces * most * PANEL)
     for start in range(0, depth, most):
         part = min(most, depth - start)
-        joined = part == row_piece_step  # one long loop is faster than many short ones
-        loops, length = (1, pieces * part) if joined else (pieces, part)
         for output in range(0, outputs, PANEL):
+            source, left = weights + output * weight_step + start, outputs - output
             for piece in range(pieces):
-                source = weights + output * weight_step + piece * weight_piece_step + start
-                transpose(panel + piece * part * PANEL, PANEL, source, weight_step, min(PANEL, outputs - output), part)
-            if outputs - output > LANES:
-                _sweep(out + output, out_step, rows + start, row_step, count, panel, loops, row_piece_step, length, TWO)
-            else:
-                _sweep(out + output, out_step, rows + start, row_step, count, panel, loops, row_piece_step, length, ONE)
+                target = panel + piece * part * PANEL
+                transpose(target, PANEL, source + piece * weight_piece, weight_step, min(PANEL, left), part)
+            for row in range(0, count, ROWS):
+                # The next panel's weights lie in short runs far apart, which the hardware does not foresee.
+                for upcoming in range(PANEL + row // ROWS * ahead, min(PANEL + (row // ROWS + 1) * ahead, 2 * PANEL, left)):
+                    for piece in range(pieces):
+                        for index in range(0, part, LINE):
+                            prefetch(source + upcoming * weight_step + piece * weight_piece + index)
+                sums, values = out + row * out_step + output, rows + row * row_step + start
+                if left > LANES:
+                    _add_block(sums, out_step, values, row_step, count - row, panel, pieces, row_piece, part, TWO)
+                else:
+                    _add_block(sums, out_step, values, row_step, count - row, panel, pieces, row_piece, part, ONE)

@@ -42,7 +42,7 @@ def patch_moments(x: Tensor, grid: Grid) -> Tensor:
     moments = from_blocks(sums.sum(0), grid.channels).reshape(-1, taps + 1, taps) / (grid.batch * grid.pixels)
     moments[:, :taps] -= moments[:, taps, :, None] * moments[:, taps:]
     moments[:, taps] += pivot[: grid.channels, None]
-    return moments
+    return moments.contiguous()
 
 
 def add_moments_gradient(

@@ -1,0 +1,40 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+EXTRAS := ultralytics,mmseg,export,geo,examples,dev
+
+.PHONY: demo test lint bench test-onedl gpu
+
+demo: $(VENV)/.examples
+	$(BIN)/python examples/demo.py $(if $(DATA),--data "$$DATA")
+
+test: $(VENV)/.everything
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist loadfile
+
+lint: $(VENV)/.everything
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+bench: $(VENV)/.everything
+	$(BIN)/python -m benchmarks $(ARGS)
+
+# The MMSegmentation adapter against the onedl fork, which cannot share an environment with upstream.
+test-onedl: .venv-onedl/.ready
+	OMP_NUM_THREADS=1 .venv-onedl/bin/python -m pytest -q tests/mmseg_adapter
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.examples: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install -q -e ".[examples]"
+	touch $@
+
+$(VENV)/.everything: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install -q -e ".[$(EXTRAS)]"
+	touch $(VENV)/.examples $@
+
+.venv-onedl/.ready: pyproject.toml
+	$(PYTHON) -m venv .venv-onedl
+	.venv-onedl/bin/pip install -q --no-compile -e . torchvision onedl-mmsegmentation onedl-mmcv onedl-mmengine pytest hypothesis
+	touch $@

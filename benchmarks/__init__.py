@@ -1,0 +1,1 @@
+"""Benchmarks. Run `python -m benchmarks` for the CPU suite, from the repository root."""
