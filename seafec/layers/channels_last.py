@@ -10,12 +10,11 @@ from seafec.ops.dispatch import choose, compute_dtype
 from seafec.ops.msea import STEPS, depthwise, plain_pointwise, pointwise
 from seafec.ops.pages import empty_map
 
-#: The backends that have the ops in `seafec.ops.msea`.
-BACKENDS = ("numba",)
-
 
 def backend_for(block: nn.Module, x: Tensor, knows: Callable[[nn.Module], bool]) -> str:
-    return choose(block, x, knows, BACKENDS)
+    """Numba has the ops in `seafec.ops.msea`. Triton has whole MSCA blocks in inference, with torch's ops between."""
+    recorded = torch.is_grad_enabled() or torch.compiler.is_compiling()
+    return choose(block, x, knows, ("numba",) if recorded else ("numba", "triton"))
 
 
 def holds(sequence: Any, *kinds: type) -> bool:

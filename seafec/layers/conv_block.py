@@ -32,7 +32,7 @@ class ConvBlock(nn.Sequential):
 
     def forward(self, x: Tensor) -> Tensor:
         backend = backend_for(self, x, lambda _: self.is_intact())
-        return super().forward(x) if backend == "reference" else run_fused(self.fused, x, backend)
+        return run_fused(self.fused, x, backend) if backend == "numba" else super().forward(x)
 
     def is_intact(self) -> bool:
         return holds(self, nn.Conv2d, InstanceNorm, nn.LeakyReLU)

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from seafec.layers.channels_last import backend_for, concatenate, run_fused
 from seafec.layers.conv_block import ConvBlock, InstanceNorm, conv_block
+from seafec.layers.msca_whole import run_msca
 from seafec.layers.spa import SPA
 
 _STOCK = (InstanceNorm, nn.AdaptiveAvgPool2d, nn.Conv2d, nn.LeakyReLU, nn.ReLU, nn.Sequential, nn.Sigmoid)
@@ -52,8 +53,10 @@ class MSCA(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         backend = backend_for(self, x, knows if self.is_intact() else lambda _: False)
-        if backend != "reference":
+        if backend == "numba":
             return run_fused(self.fused, x, backend)
+        if backend == "triton" and (y := run_msca(self, x)) is not None:
+            return y
         x1 = self.first(x)
         x2 = self.second(x1)
         scales = torch.cat([x1, x2, self.third(x2)], -3)

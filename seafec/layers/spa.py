@@ -27,7 +27,7 @@ class SPA(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         backend = backend_for(self, x, lambda _: self.is_intact())
-        if backend != "reference":
+        if backend == "numba":
             return run_fused(self.fused, x, backend)
         return self.project(self.attend(x) * x) + x
 

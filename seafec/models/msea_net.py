@@ -89,7 +89,7 @@ class MSEANet(nn.Module):
             skips.append(x)
         x = self.bottleneck(x)
         for upsample, stage in zip(self.upsample, self.decoder, strict=True):
-            if backend != "reference" and _can_merge(upsample, stage):
+            if backend == "numba" and _can_merge(upsample, stage):
                 x = _merged_decoder_stage(upsample, stage, x, skips.pop(), backend)
             else:
                 x = stage(torch.cat([upsample(x), skips.pop()], -3))

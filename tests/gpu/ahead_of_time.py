@@ -1,12 +1,18 @@
-"""Compile a layer's launches for a GPU that is not there. Run it without TRITON_INTERPRET."""
+"""Compile each kernel once for GPUs that are not there, and print their names and shared memory as JSON.
+
+It is a script because the interpreter, once on, stays on for the process.
+"""
+
+import json
+import sys
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+import seafec
 from seafec.layers.fused import describe
-from seafec.ops.gpu.layer import backward_plan, forward_plan
-from seafec.ops.gpu.steps import Call
+from seafec.ops.gpu import layer, msca_steps, steps
 
 
 class AbsentGPU:
@@ -25,10 +31,15 @@ class AbsentGPU:
         return 0
 
 
-def binaries(capability, layer, shape, dtype=torch.bfloat16, precision="tf32", channels_last=False):
-    """The binary of every launch of a training step, in order."""
+def compile_kernels(capability, dtype):
     triton.runtime.driver.set_active(AbsentGPU(capability))
-    x = torch.empty(shape, dtype=dtype)
-    call = Call(describe(layer, x)[0], shape, channels_last, dtype, torch.float32, precision, x.device)
-    plans = forward_plan(call), backward_plan(call, channels_last)
-    return [step.compile() for plan in plans for step in plan.steps if step.grid]
+    x = torch.empty(2, 256, 14, 14, dtype=dtype)
+    call = steps.Call(describe(seafec.SEAFEC(256, 256), x)[0], x.shape, False, dtype, torch.float32, "tf32", x.device)
+    block = msca_steps.Call(x.shape, 256, False, (dtype,) * 25, ((1e-5, 0.01),) * 3, "tf32", x.device)
+    plans = layer.forward_plan(call), layer.backward_plan(call, False), msca_steps.forward_plan(block)
+    launches = {f"{step.function.module}.{step.function.__name__}": step for plan in plans for step in plan.steps}
+    return {name: step.compile().metadata.shared for name, step in launches.items()}
+
+
+if __name__ == "__main__":
+    json.dump(compile_kernels(int(sys.argv[1]), getattr(torch, sys.argv[2])), sys.stdout)

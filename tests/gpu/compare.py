@@ -58,7 +58,10 @@ def assert_close(actual, expected, allowance=None):
 def twin_of(layer):
     """The literal layer, with each norm in the mode of its counterpart."""
     twin = literal_twin(layer)
-    flags = {name: torch.full_like(value, layer.get_submodule(name.rpartition(".")[0]).training) for name, value in layer.state_dict().items()}
+    flags = {
+        name: torch.full_like(value, layer.get_submodule(name.rpartition(".")[0]).training)
+        for name, value in layer.state_dict().items()
+    }
     for name, flag in literal_tensors(layer, flags).items():
         if name.endswith("num_batches_tracked"):
             twin.get_submodule(name.rpartition(".")[0]).train(bool(flag))

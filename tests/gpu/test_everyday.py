@@ -29,7 +29,9 @@ def test_compiles_whole(triton_backend):
     layer, x = small()
     eager = copy.deepcopy(layer)
     torch.compiler.reset()
-    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="inductor" if DEVICE == "cuda" else "aot_eager")
+    compiled = torch.compile(
+        layer, fullgraph=True, dynamic=True, backend="inductor" if DEVICE == "cuda" else "aot_eager"
+    )
     assert_close(step(layer, x, call=compiled), step(eager, x))
 
 
@@ -75,7 +77,9 @@ def test_sync_batchnorm_over_uneven_ranks_equals_one_batch(tmp_path):
 @pytest.mark.parametrize("backend", ["reference", pytest.param("triton", marks=needs_cuda)])
 @pytest.mark.parametrize("norm", [True, False])
 def test_keeps_few_bytes_for_the_backward_pass(backend, norm):
-    layer, x = make(SEAFEC, (8, 64, 56, 56) if DEVICE == "cuda" else (2, 16, 24, 24), 64 if DEVICE == "cuda" else 16, norm=norm)
+    layer, x = make(
+        SEAFEC, (8, 64, 56, 56) if DEVICE == "cuda" else (2, 16, 24, 24), 64 if DEVICE == "cuda" else 16, norm=norm
+    )
     kept = {}
 
     def note(tensor):

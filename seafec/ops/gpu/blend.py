@@ -5,13 +5,15 @@ import triton.language as tl
 from seafec.ops.gpu import segments, taps
 from seafec.ops.gpu.common import branch_weights, dot, image_tile, octets, operand, tensor_offsets
 from seafec.ops.gpu.plan import kernel
+from seafec.ops.gpu.segments import load, store
 
 
 @kernel("projection", "features", "mixed", "affine", "y", "outputs")
 def output(
     x, table, gates, projection, features, mixed, affine, fuse, logit, start, y, batch, height, width, out_height,
     out_width, channels, outputs, each, scales, stride, padding, dilation,
-    SIZE: tl.constexpr, CHANNELS_LAST: tl.constexpr, PIXELS: tl.constexpr, OUTPUTS: tl.constexpr, PRECISION: tl.constexpr,
+    SIZE: tl.constexpr, CHANNELS_LAST: tl.constexpr, PIXELS: tl.constexpr, OUTPUTS: tl.constexpr,
+    PRECISION: tl.constexpr,
 ):  # fmt: skip
     """One tile of the layer's output. SCARF's taps and MEFE's channels feed the same sum of products."""
     K: tl.constexpr = SIZE * SIZE
@@ -21,8 +23,9 @@ def output(
     column = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
     total = tl.zeros([PIXELS, OUTPUTS], tl.float32)
     if table is not None:
-        sizes, blocks, lane = (height, width, out_width, channels, stride, padding, dilation), tl.cdiv(channels, 16), tl.arange(0, 16)
-        for block in range(image * 0, blocks):
+        sizes = height, width, out_width, channels, stride, padding, dilation
+        blocks, lane = tl.cdiv(channels, 16), tl.arange(0, 16)
+        for block in range(blocks):
             weights = taps.table_start(table, block, K) + lane
             image_gates = taps.block_start(gates, image * blocks + block, K) + lane
             matrices = taps.block_start(projection, column * blocks + block, K)[None, :] + lane[:, None]
@@ -37,13 +40,14 @@ def output(
         for chunk in range(scales * tl.cdiv(each, 32)):
             index, channel = chunk % scales, chunk // scales * 32 + tl.arange(0, 32)
             offsets = segments.offsets((index * batch + image).to(tl.int64) * pixels, pixel, channel, pitch)
-            normed = segments.load(mixed + offsets, pixel < pixels, channel < pitch) * segments.norm_row(affine, index, 0, channel, pitch)
-            active = tl.sigmoid(normed + segments.norm_row(affine, index, 1, channel, pitch))
-            enhanced = (segments.load(features + offsets, pixel < pixels, channel < pitch) + active) * weight
-            fusion = segments.load(fuse + (column[None, :] * scales + index) * each + channel[:, None], channel < each, column < outputs)
+            norm = segments.norm_rows(affine, index, channel, pitch)
+            active = tl.sigmoid(segments.normed(load(mixed + offsets, pixel < pixels, channel < pitch), norm))
+            enhanced = (load(features + offsets, pixel < pixels, channel < pitch) + active) * weight
+            entries = fuse + (column[None, :] * scales + index) * each + channel[:, None]
+            fusion = load(entries, channel < each, column < outputs)
             total = dot(operand(enhanced, dtype, PRECISION), operand(fusion, dtype, PRECISION), total, PRECISION)
-    mask = (pixel < pixels)[:, None] & (column < outputs)[None, :]
-    tl.store(y + tensor_offsets(image, pixel, column, pixels, outputs, CHANNELS_LAST), total, mask)
+    target = y + tensor_offsets(image, pixel, column, pixels, outputs, CHANNELS_LAST)
+    store(target, total, pixel < pixels, column < outputs)
 
 
 @kernel("strips", "pooled_grads", "x_grad", "channels")
@@ -54,7 +58,7 @@ def input_gradient(
 ):  # fmt: skip
     """Each pixel gathers from the rows of SCARF's patches and the cells of MEFE's pools that hold it."""
     image, pixel = image_tile(height * width, PIXELS)
-    channel, pitch = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS), octets(channels + 7)
+    channel, pitch = segments.channel_block(channels, CHANNELS)
     y, x, exists = pixel // width, pixel % width, pixel < height * width
     total = tl.zeros([PIXELS, CHANNELS], tl.float32)
     if strips is not None:
@@ -66,12 +70,12 @@ def input_gradient(
             top = y + padding - i * dilation
             inside = exists & reached & (top >= 0) & (top % stride == 0) & (top < out_height * stride)
             strip = ((image * out_height + top // stride) * SIZE + i).to(tl.int64) * width + x
-            total += segments.load(strips + segments.offsets(0, strip, channel, pitch), inside, channel < pitch)
+            total += load(strips + segments.offsets(0, strip, channel, pitch), inside, channel < pitch)
     if pooled_grads is not None:
         tall, broad, y, x = height + 2 * margin, width + 2 * margin, y + margin, x + margin
         kept = exists & (y >= 0) & (y < tall) & (x >= 0) & (x < broad)
         for index in tl.static_range(len(SCALES)):
-            first, high, wide, _ = segments.segment(image * 0 + index, batch, out_height, out_width, SCALES, GRID, False)
+            first, high, wide, _ = segments.segment(index, batch, out_height, out_width, SCALES, GRID, False)
             window = SCALES[index] * stride
             # Windows do not overlap, but the cells of a grid may.
             for down in range(tl.cdiv(high, tall) + 1 if GRID else 1):
@@ -80,8 +84,8 @@ def input_gradient(
                 for across in range(tl.cdiv(wide, broad) + 1 if GRID else 1):
                     cell_x = (x * wide // broad if GRID else x // window) + across
                     west, east = segments.pool_range(cell_x, wide, broad, window, GRID)
-                    pointer = pooled_grads + segments.offsets(first, (image * high + cell_y) * wide + cell_x, channel, pitch)
-                    share = 1.0 / tl.maximum((lower - upper) * (east - west), 1)
-                    total += segments.load(pointer, kept & (upper <= y) & (west <= x), channel < pitch) * share[:, None]
-    mask = exists[:, None] & (channel < channels)[None, :]
-    tl.store(x_grad + tensor_offsets(image, pixel, channel, height * width, channels, CHANNELS_LAST), total, mask)
+                    offsets = segments.offsets(first, (image * high + cell_y) * wide + cell_x, channel, pitch)
+                    grads = load(pooled_grads + offsets, kept & (upper <= y) & (west <= x), channel < pitch)
+                    total += grads * (1.0 / tl.maximum((lower - upper) * (east - west), 1))[:, None]
+    target = x_grad + tensor_offsets(image, pixel, channel, height * width, channels, CHANNELS_LAST)
+    store(target, total, exists, channel < channels)

@@ -92,7 +92,9 @@ def tensor_offsets(image, pixel, channel, pixels, channels, CHANNELS_LAST: tl.co
 
 
 @kernel("source", "target", "channels")
-def arrange(source, target, pixels, channels, CHANNELS_LAST: tl.constexpr, PIXELS: tl.constexpr, CHANNELS: tl.constexpr):
+def arrange(
+    source, target, pixels, channels, CHANNELS_LAST: tl.constexpr, PIXELS: tl.constexpr, CHANNELS: tl.constexpr
+):
     """A caller's tensor as a map, in the dtype of `target`."""
     image, pixel = image_tile(pixels, PIXELS)
     channel, pitch = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS), octets(channels + 7)

@@ -1,38 +1,13 @@
-"""The two passes of `seafec.ops.layer`."""
+"""The launches of a whole SCARF, MEFE or SEAFEC, forward and backward."""
 
 from functools import lru_cache
 
-import torch
-from torch import Tensor
-
 from seafec.ops.gpu import blend, mefe_steps, scarf_steps
-from seafec.ops.gpu.plan import PLANS, Buffer, Plan, dense, layout_of
-from seafec.ops.gpu.steps import Call, as_map, block_size, logit_shares, precision, start_plan, sum_rows
-from seafec.ops.spec import Spec, ceil_div
+from seafec.ops.gpu.plan import PLANS, Buffer, Plan
+from seafec.ops.gpu.steps import Call, as_map, block_size, logit_shares, start_plan, sum_rows
+from seafec.ops.spec import ceil_div
 
 TUNE: dict = {}
-
-
-def forward(spec: Spec, channels_last: bool, x: Tensor, packed: Tensor) -> list[Tensor]:
-    device, layout = x.device, layout_of(channels_last)
-    plan = forward_plan(Call(spec, x.shape, channels_last, x.dtype, packed.dtype, precision(spec.dtype), device))
-    shape = plan["batch"], spec.outputs, plan["out_height"], plan["out_width"]
-    y = torch.empty(shape, dtype=spec.dtype, device=device, memory_format=layout)
-    statistics = torch.empty(2 * plan["norm_width"], dtype=packed.dtype, device=device)
-    kept = torch.empty(plan.bytes["kept"], dtype=torch.uint8, device=device)
-    plan.run(device, x=dense(x, layout), packed=dense(packed), y=y, statistics=statistics, kept=kept)
-    return [y, statistics, kept]
-
-
-def backward(spec: Spec, channels_last: bool, x: Tensor, packed: Tensor, kept: Tensor, upstream: Tensor) -> list[Tensor]:
-    device, layout, upstream_last = x.device, layout_of(channels_last), upstream.stride(1) == 1
-    call = Call(spec, x.shape, channels_last, x.dtype, packed.dtype, precision(spec.dtype), device)
-    plan = backward_plan(call, upstream_last)
-    x_grad = torch.empty(x.shape, dtype=x.dtype, device=device, memory_format=layout)
-    packed_grad = torch.empty(plan["parameters"], dtype=packed.dtype, device=device)
-    inputs = {"x": dense(x, layout), "packed": dense(packed), "upstream": dense(upstream, layout_of(upstream_last))}
-    plan.run(device, **inputs, kept=dense(kept), x_grad=x_grad, packed_grad=packed_grad)
-    return [x_grad, packed_grad]
 
 
 @lru_cache(PLANS)
@@ -70,7 +45,9 @@ def backward_plan(call: Call, upstream_last: bool) -> Plan:
         sum_rows(plan, plan["shares"], shares, 1, plan["logit_grad"])
     channels = block_size(spec.channels, 16, 64)
     grid = plan["batch"] * ceil_div(plan["height"] * plan["width"], 64), ceil_div(spec.channels, channels)
-    plan.launch(blend.input_gradient, grid, x_grad=Buffer("x_grad", 0, call.x_dtype), PIXELS=64, CHANNELS=channels, num_warps=8)
+    plan.launch(
+        blend.input_gradient, grid, x_grad=Buffer("x_grad", 0, call.x_dtype), PIXELS=64, CHANNELS=channels, num_warps=8
+    )
     return plan
 
 

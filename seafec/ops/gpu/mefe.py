@@ -3,8 +3,8 @@
 import triton.language as tl
 
 from seafec.ops.gpu import segments
-from seafec.ops.gpu.common import octets
 from seafec.ops.gpu.plan import kernel
+from seafec.ops.gpu.segments import load, store
 
 
 @kernel("x", "pooled")
@@ -14,7 +14,7 @@ def pool(
 ):  # fmt: skip
     """Every scale's averages of the input, which is padded with zeros, or cropped, by `margin`."""
     first, high, wide, scale = segments.segment(tl.program_id(2), batch, out_height, out_width, SCALES, GRID, False)
-    channel, pitch = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS), octets(channels + 7)
+    channel, pitch = segments.channel_block(channels, CHANNELS)
     for begin in range(tl.program_id(0) * ROWS, batch * high * wide, tl.num_programs(0) * ROWS):
         row = begin + tl.arange(0, ROWS)
         top, bottom = segments.pool_range(row // wide % high, high, height + 2 * margin, scale * stride, GRID)
@@ -28,9 +28,10 @@ def pool(
             for across in range(0, widest, 8):
                 for step in tl.static_range(8):
                     inside = exists & (top + down < bottom) & (left + across + step < right)
-                    total += segments.load(corner + (down * width + across + step).to(tl.int64) * pitch, inside, channel < pitch)
-        mask = exists[:, None] & (channel < pitch)[None, :]
-        tl.store(pooled + segments.offsets(first, row, channel, pitch), total * (1.0 / area)[:, None], mask)
+                    pointer = corner + (down * width + across + step).to(tl.int64) * pitch
+                    total += load(pointer, inside, channel < pitch)
+        target = pooled + segments.offsets(first, row, channel, pitch)
+        store(target, total * (1.0 / area)[:, None], exists, channel < pitch)
 
 
 @kernel("source", "affine", "target")
@@ -41,21 +42,22 @@ def depthwise(
     """A 3x3 filter. With `affine` it follows a norm and a ReLU, and with `partial` it sums its output's moments."""
     index = tl.program_id(2)
     first, high, wide, _ = segments.segment(index, batch, out_height, out_width, SCALES, GRID, FULL)
-    channel, pitch = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS), octets(each + 7)
+    channel, pitch = segments.channel_block(each, CHANNELS)
     weights += (index * each + channel) * 9
-    moments = tl.zeros([CHANNELS], tl.float32), tl.zeros([CHANNELS], tl.float32), tl.zeros([CHANNELS], tl.float32)
+    moments = segments.no_moments(CHANNELS)
+    if affine is not None:
+        norm = segments.norm_rows(affine, index, channel, pitch)
     for begin in range(tl.program_id(0) * ROWS, batch * high * wide, tl.num_programs(0) * ROWS):
         row = begin + tl.arange(0, ROWS)
         y, x, exists = row // wide % high, row % wide, row < batch * high * wide
         centre, total = segments.offsets(first, row, channel, pitch), tl.zeros([ROWS, CHANNELS], tl.float32)
         for tap in tl.static_range(9):
-            inside = exists & ((y + (tap // 3 - 1)).to(tl.uint32) < high) & ((x + (tap % 3 - 1)).to(tl.uint32) < wide)
-            values = segments.load(source + centre + ((tap // 3 - 1) * wide + (tap % 3 - 1)) * pitch, inside, channel < pitch)
+            inside, distance = segments.neighbours(y, x, tap // 3 - 1, tap % 3 - 1, high, wide)
+            values = load(source + centre + distance * pitch, exists & inside, channel < pitch)
             if affine is not None:
-                values = values * segments.norm_row(affine, index, 0, channel, pitch)
-                values = tl.where(inside[:, None], segments.relu(values + segments.norm_row(affine, index, 1, channel, pitch)), 0.0)
+                values = tl.where(inside[:, None], segments.relu(segments.normed(values, norm)), 0.0)
             total += values * tl.load(weights + tap, channel < each, 0.0).to(tl.float32)[None, :]
-        tl.store(target + centre, total, exists[:, None] & (channel < pitch)[None, :])
+        store(target + centre, total, exists, channel < pitch)
         if partial is not None:
             moments = segments.add_moments(moments, total, exists)
     if partial is not None:
@@ -70,7 +72,7 @@ def depthwise_backward(
     """The gradient of what the filter read, after any ReLU, and partial sums of the filter's own."""
     index = tl.program_id(2)
     first, high, wide, _ = segments.segment(index, batch, out_height, out_width, SCALES, GRID, FULL)
-    channel, pitch = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS), octets(each + 7)
+    channel, pitch = segments.channel_block(each, CHANNELS)
     weights += (index * each + channel) * 9
     sums = ()
     for _tap in tl.static_range(9):
@@ -79,17 +81,16 @@ def depthwise_backward(
         row = begin + tl.arange(0, ROWS)
         y, x, exists = row // wide % high, row % wide, row < batch * high * wide
         centre, total = segments.offsets(first, row, channel, pitch), tl.zeros([ROWS, CHANNELS], tl.float32)
-        values, new_sums = segments.load(source + centre, exists, channel < pitch), ()
+        values, new_sums = load(source + centre, exists, channel < pitch), ()
         if affine is not None:
-            values = values * segments.norm_row(affine, index, 0, channel, pitch)
-            values = segments.relu(values + segments.norm_row(affine, index, 1, channel, pitch))
+            values = segments.relu(segments.normed(values, segments.norm_rows(affine, index, channel, pitch)))
         for tap in tl.static_range(9):
-            inside = exists & ((y + (1 - tap // 3)).to(tl.uint32) < high) & ((x + (1 - tap % 3)).to(tl.uint32) < wide)
-            grads = segments.load(upstream + centre + ((1 - tap // 3) * wide + (1 - tap % 3)) * pitch, inside, channel < pitch)
+            inside, distance = segments.neighbours(y, x, 1 - tap // 3, 1 - tap % 3, high, wide)
+            grads = load(upstream + centre + distance * pitch, exists & inside, channel < pitch)
             total += grads * tl.load(weights + tap, channel < each, 0.0).to(tl.float32)[None, :]
             new_sums += (sums[tap] + grads * values,)
         sums = new_sums
-        tl.store(target + centre, total, exists[:, None] & (channel < pitch)[None, :])
+        store(target + centre, total, exists, channel < pitch)
     partial += ((tl.program_id(0) * tl.num_programs(2) + index) * each + channel) * 9
     for tap in tl.static_range(9):
         tl.store(partial + tap, tl.sum(sums[tap], 0), channel < each)
@@ -103,8 +104,8 @@ def upsample(
     """The context's last norm and ReLU, then bilinear upsampling to the output's size."""
     index, pixels = tl.program_id(2), batch * out_height * out_width
     first, high, wide, scale = segments.segment(index, batch, out_height, out_width, SCALES, GRID, False)
-    channel, pitch = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS), octets(each + 7)
-    gain, shift = segments.norm_row(affine, index, 0, channel, pitch), segments.norm_row(affine, index, 1, channel, pitch)
+    channel, pitch = segments.channel_block(each, CHANNELS)
+    norm = segments.norm_rows(affine, index, channel, pitch)
     for begin in range(tl.program_id(0) * ROWS, pixels, tl.num_programs(0) * ROWS):
         row = begin + tl.arange(0, ROWS)
         ys = segments.source_cells(row // out_width % out_height, high, segments.zoom(high, out_height, scale, GRID))
@@ -113,11 +114,11 @@ def upsample(
         for i in tl.static_range(2):
             for j in tl.static_range(2):
                 cell = (row // (out_height * out_width) * high + ys[i]) * wide + xs[j]
-                values = segments.load(context + segments.offsets(first, cell, channel, pitch), row < pixels, channel < pitch)
+                values = load(context + segments.offsets(first, cell, channel, pitch), row < pixels, channel < pitch)
                 share = (ys[2] if i else 1 - ys[2]) * (xs[2] if j else 1 - xs[2])
-                total += segments.relu(values * gain + shift) * share[:, None]
+                total += segments.relu(segments.normed(values, norm)) * share[:, None]
         target = features + segments.offsets(index.to(tl.int64) * pixels, row, channel, pitch)
-        tl.store(target, total, (row < pixels)[:, None] & (channel < pitch)[None, :])
+        store(target, total, row < pixels, channel < pitch)
 
 
 @kernel("upstream", "target")
@@ -128,7 +129,7 @@ def upsample_backward(
     """Each cell gathers from the pixels that it reached."""
     index, pixels = tl.program_id(2), batch * out_height * out_width
     first, high, wide, scale = segments.segment(index, batch, out_height, out_width, SCALES, GRID, False)
-    channel, pitch = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS), octets(each + 7)
+    channel, pitch = segments.channel_block(each, CHANNELS)
     tall, broad = segments.zoom(high, out_height, scale, GRID), segments.zoom(wide, out_width, scale, GRID)
     reach_down = tl.minimum(tl.cdiv(2 * tall[1], tall[0]), out_height).to(tl.int32)
     reach_across = tl.minimum(tl.cdiv(2 * broad[1], broad[0]), out_width).to(tl.int32)
@@ -149,29 +150,32 @@ def upsample_backward(
             for down in range(reach_down):
                 share = tl.where(top + down < out_height, segments.cell_share(top + down, y, high, tall), 0.0)
                 for step in tl.static_range(8):
-                    pointer, weight = corner + (down * out_width + across + step).to(tl.int64) * pitch, share * shares[step]
-                    total += segments.load(pointer, weight > 0, channel < pitch) * weight[:, None]
-        tl.store(target + segments.offsets(first, row, channel, pitch), total, exists[:, None] & (channel < pitch)[None, :])
+                    pointer = corner + (down * out_width + across + step).to(tl.int64) * pitch
+                    weight = share * shares[step]
+                    total += load(pointer, weight > 0, channel < pitch) * weight[:, None]
+        store(target + segments.offsets(first, row, channel, pitch), total, exists, channel < pitch)
 
 
 @kernel("source", "target")
 def edges(
-    source, target, batch, out_height, out_width, each, BACKWARD: tl.constexpr, ROWS: tl.constexpr, CHANNELS: tl.constexpr
-):
+    source, target, batch, out_height, out_width, each,
+    BACKWARD: tl.constexpr, ROWS: tl.constexpr, CHANNELS: tl.constexpr,
+):  # fmt: skip
     """What a 3x3 blur removes. If BACKWARD, the transpose of that is added to `target`."""
     pixels = batch * out_height * out_width
-    channel, pitch = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS), octets(each + 7)
+    channel, pitch = segments.channel_block(each, CHANNELS)
     for begin in range(tl.program_id(0) * ROWS, pixels, tl.num_programs(0) * ROWS):
         row = begin + tl.arange(0, ROWS)
         y, x = row // out_width % out_height, row % out_width
         centre = segments.offsets(tl.program_id(2).to(tl.int64) * pixels, row, channel, pitch)
-        total = segments.load(source + centre, row < pixels, channel < pitch)
+        total = load(source + centre, row < pixels, channel < pitch)
         if BACKWARD:
-            total += segments.load(target + centre, row < pixels, channel < pitch)
+            total += load(target + centre, row < pixels, channel < pitch)
         for tap in tl.static_range(9):
-            near_y, near_x = y + (tap // 3 - 1), x + (tap % 3 - 1)
-            inside = (row < pixels) & (near_y.to(tl.uint32) < out_height) & (near_x.to(tl.uint32) < out_width)
-            pointer = source + centre + ((tap // 3 - 1) * out_width + (tap % 3 - 1)) * pitch
-            share = segments.blur_share(near_y if BACKWARD else y, out_height) * segments.blur_share(near_x if BACKWARD else x, out_width)
-            total -= segments.load(pointer, inside, channel < pitch) * share[:, None]
-        tl.store(target + centre, total, (row < pixels)[:, None] & (channel < pitch)[None, :])
+            inside, distance = segments.neighbours(y, x, tap // 3 - 1, tap % 3 - 1, out_height, out_width)
+            if BACKWARD:
+                share = segments.blur_share(y + (tap // 3 - 1), x + (tap % 3 - 1), out_height, out_width)
+            else:
+                share = segments.blur_share(y, x, out_height, out_width)
+            total -= load(source + centre + distance * pitch, inside & (row < pixels), channel < pitch) * share[:, None]
+        store(target + centre, total, row < pixels, channel < pitch)

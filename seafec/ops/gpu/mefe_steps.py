@@ -26,8 +26,8 @@ def forward(plan: Plan) -> Buffer:
     values.update(source=plan["reduced"], affine=_affine(plan, 0), weights=plan["spread"], target=plan["context"])
     _normed(plan, 1, mefe.depthwise, grid, {**values, "FULL": False})
     features, edges = _features_and_edges(plan)
-    tiling = _tiling(plan, True, spec.each)
-    _launch(plan, mefe.depthwise, tiling, source=edges, affine=None, weights=plan["edge"], target=plan["filtered"], partial=None, FULL=True)
+    maps = {"source": edges, "target": plan["filtered"], "affine": None, "partial": None}
+    _launch(plan, mefe.depthwise, _tiling(plan, True, spec.each), **maps, weights=plan["edge"], FULL=True)
     _normed(plan, 2, *_product(plan, "mix", plan["filtered"], plan["mixed"]))
     return features
 
@@ -94,12 +94,16 @@ def _features_and_edges(plan: Plan) -> tuple[Buffer, Buffer]:
     return features, edges
 
 
-def _depthwise_backward(plan: Plan, name: str, upstream: Buffer, source: Buffer, affine: Buffer | None, target: Buffer) -> None:
+def _depthwise_backward(
+    plan: Plan, name: str, upstream: Buffer, source: Buffer, affine: Buffer | None, target: Buffer
+) -> None:
     full, columns = name == "edge", plan["spec"].parameter_sizes()[name]
     tiling = (programs, _, _), _ = _tiling(plan, full, plan["each"], 2)
     partial = plan.allocate(programs * columns)
     maps = {"upstream": upstream, "source": source, "target": target}
-    _launch(plan, mefe.depthwise_backward, tiling, **maps, affine=affine, weights=plan[name], partial=partial, FULL=full)
+    _launch(
+        plan, mefe.depthwise_backward, tiling, **maps, affine=affine, weights=plan[name], partial=partial, FULL=full
+    )
     sum_rows(plan, partial, programs, columns, plan[f"{name}_grad"])
 
 
@@ -107,12 +111,21 @@ def _matrix(plan: Plan, name: str) -> dict[str, Any]:
     """The layout of a 1x1 convolution's weights, from `depth` channels to `count` for each scale."""
     each, full = plan["each"], name != "reduce"
     if name == "fuse":
-        return {"depth": each, "count": plan["outputs"], "scale_step": each, "row_step": each * plan["scales"], "per_scale": 0, "FULL": full}
+        return {
+            "depth": each,
+            "count": plan["outputs"],
+            "scale_step": each,
+            "row_step": each * plan["scales"],
+            "per_scale": 0,
+            "FULL": full,
+        }
     depth = each if full else plan["channels"]
     return {"depth": depth, "count": each, "scale_step": each * depth, "row_step": depth, "per_scale": 1, "FULL": full}
 
 
-def _product(plan: Plan, name: str, source: Buffer, target: Buffer, backward: bool = False) -> tuple[Any, tuple[int, int, int], dict[str, Any]]:
+def _product(
+    plan: Plan, name: str, source: Buffer, target: Buffer, backward: bool = False
+) -> tuple[Any, tuple[int, int, int], dict[str, Any]]:
     values = _matrix(plan, name)
     if backward:
         values.update(depth=values["count"], count=values["depth"])
@@ -121,7 +134,9 @@ def _product(plan: Plan, name: str, source: Buffer, target: Buffer, backward: bo
     rows, columns = TUNE.get("product_rows", 128), block_size(values["count"], 32, TUNE.get("product_columns", 32))
     blocks = ceil_div(values["count"], columns)
     programs = share_out(plan, ceil_div(max(_rows(plan, values["FULL"])), rows), blocks * plan["scales"], 4)
-    values.update(source=source, weights=plan[name], target=target, BACKWARD=backward, ROWS=rows, DEPTH=32, COLUMNS=columns)
+    values.update(
+        source=source, weights=plan[name], target=target, BACKWARD=backward, ROWS=rows, DEPTH=32, COLUMNS=columns
+    )
     return products.product, (programs, blocks, plan["scales"]), values
 
 
@@ -137,7 +152,16 @@ def _matrix_gradient(plan: Plan, name: str, upstream: Buffer, source: Buffer) ->
     with plan.temporaries():
         partial = plan.allocate(programs * columns)
         grid = programs, blocks, plan["scales"]
-        plan.launch(products.matrix_gradient, grid, upstream=upstream, source=source, partial=partial, ROWS=128 // source.dtype.itemsize, SIDE=64, **values)
+        plan.launch(
+            products.matrix_gradient,
+            grid,
+            upstream=upstream,
+            source=source,
+            partial=partial,
+            ROWS=128 // source.dtype.itemsize,
+            SIDE=64,
+            **values,
+        )
         if name == "fuse":
             sum_branch_rows(plan, partial, programs, name)
         else:
@@ -179,10 +203,12 @@ def _normed(plan: Plan, stage: int, kernel: Any, grid: tuple[int, int, int], val
         _fold_norms(plan, stage * plan["scales"], plan["scales"], partial=partial, rows=rows, batched=batched)
 
 
-def _norm_backward(plan: Plan, stage: int, upstream: Buffer, source: Buffer, target: Buffer, features: Buffer | None = None) -> None:
+def _norm_backward(
+    plan: Plan, stage: int, upstream: Buffer, source: Buffer, target: Buffer, features: Buffer | None = None
+) -> None:
     tiling = (rows, _, _), _ = _tiling(plan, stage == 2, plan["each"])
     values = {"upstream": upstream, "source": source, "affine": _affine(plan, stage), "FULL": stage == 2}
-    partial, means = plan.allocate(rows * _norm_sums(plan), torch.float64), plan.allocate(2 * _norm_sums(plan))
+    partial, means = plan.allocate(rows * _norm_sums(plan), torch.float64), plan.allocate(_norm_sums(plan))
     _launch(plan, norms.norm_gradient_sums, tiling, features=features, partial=partial, **values)
     groups = _of_stage(plan, plan["spec"].shared, stage)
     shared = shared_sums(plan, partial, rows, _norm_sums(plan), groups) if any(groups) else None

@@ -6,6 +6,7 @@ import triton.language as tl
 from seafec.ops.gpu import segments
 from seafec.ops.gpu.common import column_sums, dot, image_tile, octets, operand, tensor_offsets
 from seafec.ops.gpu.plan import kernel
+from seafec.ops.gpu.segments import load, store
 
 
 @kernel()
@@ -13,15 +14,17 @@ def pad_matrices(
     first, second, third, attend_in, attend_out, project, wide, dilated, matrices, filters, channels, outputs, spacing,
     BLOCK: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
-    """The six dense convs as (taps, outputs, pitch) matrices, `spacing` apart, and both depthwise ones as (taps, outputs)."""
-    index, weights = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), (first, second, third, attend_in, attend_out, project)
+    """The dense convs as (taps, outputs, pitch) matrices, `spacing` apart, and the depthwise as (taps, outputs)."""
+    index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    weights = first, second, third, attend_in, attend_out, project
     depths = channels, outputs // 2, outputs // 4, outputs, outputs, outputs
     counts = outputs // 2, outputs // 4, outputs // 4, outputs, outputs, outputs
     for i in tl.static_range(6):
         taps, pitch = 9 if i == 1 or i == 2 else 1, octets(depths[i] + 7)
         inner, outer, tap = index % pitch, index // pitch % counts[i], index // (pitch * counts[i])
         values = tl.load(weights[i] + (outer * depths[i] + inner) * taps + tap, (tap < taps) & (inner < depths[i]), 0.0)
-        tl.store(matrices + i * spacing + index, operand(values.to(tl.float32), matrices.dtype.element_ty, PRECISION), tap < taps)
+        matrix = operand(values.to(tl.float32), matrices.dtype.element_ty, PRECISION)
+        tl.store(matrices + i * spacing + index, matrix, tap < taps)
     channel, tap = index % outputs, index // outputs
     tl.store(filters + index, tl.load(wide + channel * 25 + tap, tap < 25).to(tl.float32), tap < 25)
     tl.store(filters + 25 * outputs + index, tl.load(dilated + channel * 49 + tap, tap < 49).to(tl.float32), tap < 49)
@@ -37,15 +40,14 @@ def convolve(
     pixels, column = height * width, tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     first = (tl.program_id(0) // programs).to(tl.int64) * pixels
     depth_pitch, pitch, chunks = octets(depth + 7), octets(count), tl.cdiv(depth, DEPTH)
-    moments = tl.zeros([COLUMNS], tl.float32), tl.zeros([COLUMNS], tl.float32), tl.zeros([COLUMNS], tl.float32)
+    moments = segments.no_moments(COLUMNS)
     for begin in range(tl.program_id(0) % programs * PIXELS, pixels, programs * PIXELS):
         pixel, total = begin + tl.arange(0, PIXELS), tl.zeros([PIXELS, COLUMNS], tl.float32)
         y, x = pixel // width, pixel % width
         for chunk in range(SIZE * SIZE * chunks):
             tap, inner = chunk % (SIZE * SIZE), chunk // (SIZE * SIZE) * DEPTH + tl.arange(0, DEPTH)
-            down, across = tap // SIZE - SIZE // 2, tap % SIZE - SIZE // 2
-            inside = ((y + down).to(tl.uint32) < height) & ((x + across).to(tl.uint32) < width)
-            pointer = source + segments.offsets(first, pixel + down * width + across, inner, octets(source_pitch))
+            inside, distance = segments.neighbours(y, x, tap // SIZE - SIZE // 2, tap % SIZE - SIZE // 2, height, width)
+            pointer = source + segments.offsets(first, pixel + distance, inner, octets(source_pitch))
             values = tl.load(pointer, inside[:, None] & (inner < depth_pitch)[None, :], 0.0)
             entries = matrix + (tap * count + column)[None, :] * depth_pitch + inner[:, None]
             weights = tl.load(entries, (inner < depth_pitch)[:, None] & (column < pitch)[None, :], 0.0)
@@ -56,10 +58,10 @@ def convolve(
         if RELU:
             total = segments.relu(total)
         if factor is not None:
-            total *= segments.load(factor + offsets, pixel < pixels, column < pitch)
+            total *= load(factor + offsets, pixel < pixels, column < pitch)
         if residual is not None:
-            total += segments.load(residual + offsets, pixel < pixels, column < pitch)
-        tl.store(target + offsets, total, (pixel < pixels)[:, None] & (column < pitch)[None, :])
+            total += load(residual + offsets, pixel < pixels, column < pitch)
+        store(target + offsets, total, pixel < pixels, column < pitch)
         if partial is not None:
             moments = segments.add_moments(moments, total, pixel < pixels)
     if partial is not None:
@@ -85,15 +87,16 @@ def activate(
     image, pixels, pitch = tl.program_id(0) // programs, height * width, octets(count)
     channel, first = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS), image.to(tl.int64) * pixels
     mean = image_means(partial, image, programs, channel, count, pixels, 1)
-    variance = segments.relu((image_means(partial, image, programs, channel, count, pixels, 2) - mean * mean).to(tl.float32))
+    square = image_means(partial, image, programs, channel, count, pixels, 2)
+    variance = segments.relu(square - mean * mean).to(tl.float32)
     gain = tl.load(gamma + channel, channel < count, 0.0).to(tl.float32) / tl.sqrt(variance + eps)
     shift = tl.load(beta + channel, channel < count, 0.0).to(tl.float32)
     for begin in range(tl.program_id(0) % programs * PIXELS, pixels, programs * PIXELS):
         pixel = begin + tl.arange(0, PIXELS)
-        values = segments.load(source + segments.offsets(first, pixel, channel, pitch), pixel < pixels, channel < pitch)
+        values = load(source + segments.offsets(first, pixel, channel, pitch), pixel < pixels, channel < pitch)
         values = (values - mean.to(tl.float32)[None, :]) * gain[None, :] + shift[None, :]
-        mask = (pixel < pixels)[:, None] & (channel < pitch)[None, :]
-        tl.store(target + segments.offsets(first, pixel, channel, octets(outputs)), tl.where(values < 0, values * slope, values), mask)
+        pointer = target + segments.offsets(first, pixel, channel, octets(outputs))
+        store(pointer, tl.where(values < 0, values * slope, values), pixel < pixels, channel < pitch)
 
 
 @kernel("source", "filters", "target")
@@ -113,9 +116,8 @@ def depthwise(
     for i in range(SIZE):
         down, values = (i - SIZE // 2) * DILATION, ()
         for j in tl.static_range(RUN + SIZE - 1):
-            inside = ((y + down).to(tl.uint32) < height) & ((left + (j - SIZE // 2) * DILATION).to(tl.uint32) < width)
-            pointer = source + corner + (down * width + (j - SIZE // 2) * DILATION) * pitch
-            values += (tl.load(pointer, inside[:, None], 0.0).to(tl.float32),)
+            inside, distance = segments.neighbours(y, left, down, (j - SIZE // 2) * DILATION, height, width)
+            values += (tl.load(source + corner + distance * pitch, inside[:, None], 0.0).to(tl.float32),)
         for j in tl.static_range(SIZE):
             weights, new_totals = tl.load(filters + (i * SIZE + j) * pitch + channel)[None, :], ()
             for step in tl.static_range(RUN):
@@ -128,8 +130,9 @@ def depthwise(
 
 @kernel()
 def excite(
-    partial, hidden, weights, bias, target, height, width, depth, count, programs, DEPTH: tl.constexpr, COLUMNS: tl.constexpr
-):
+    partial, hidden, weights, bias, target, height, width, depth, count, programs,
+    DEPTH: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
     """One layer of the squeeze-and-excite gate: from `partial`'s means with a ReLU, or from `hidden` with a sigmoid."""
     image, column = tl.program_id(0), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     total = tl.load(bias + column).to(tl.float32)
@@ -139,15 +142,16 @@ def excite(
             values = image_means(partial, image, programs, inner, depth, height * width, 1).to(tl.float32)
         else:
             values = tl.load(hidden + image * depth + inner, inner < depth, 0.0)
-        matrix = segments.load(weights + column[:, None] * depth + inner[None, :], column < count, inner < depth)
+        matrix = load(weights + column[:, None] * depth + inner[None, :], column < count, inner < depth)
         total += tl.sum(matrix * values[None, :], 1)
     tl.store(target + image * count + column, segments.relu(total) if hidden is None else tl.sigmoid(total))
 
 
 @kernel("refined", "scales", "gates", "y", "outputs")
 def gated_sum(
-    refined, scales, gates, y, height, width, outputs, CHANNELS_LAST: tl.constexpr, PIXELS: tl.constexpr, CHANNELS: tl.constexpr
-):
+    refined, scales, gates, y, height, width, outputs,
+    CHANNELS_LAST: tl.constexpr, PIXELS: tl.constexpr, CHANNELS: tl.constexpr,
+):  # fmt: skip
     pixels = height * width
     image, pixel = image_tile(pixels, PIXELS)
     channel, mask = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS), (pixel < pixels)[:, None]

@@ -59,7 +59,9 @@ class Step(NamedTuple):
 
     def compile(self) -> Any:
         # A stand-in for a tensor needs only its dtype and its alignment.
-        values = [_Pointer(value.dtype, value.offset) if isinstance(value, Buffer) else value for value in self.arguments]
+        values = [
+            _Pointer(value.dtype, value.offset) if isinstance(value, Buffer) else value for value in self.arguments
+        ]
         return self.function.run(*values, grid=self.grid, warmup=True, **self.options)
 
 

@@ -8,6 +8,7 @@ import triton.language as tl
 from seafec.ops.gpu import segments
 from seafec.ops.gpu.common import branch_weights, dot, octets, operand
 from seafec.ops.gpu.plan import kernel
+from seafec.ops.gpu.segments import load, store
 
 
 @kernel("source", "target")
@@ -22,9 +23,9 @@ def product(
     With `partial`, the result's moments are summed.
     """
     first, high, wide, _ = segments.segment(tl.program_id(2), batch, out_height, out_width, SCALES, GRID, FULL)
-    column, source_pitch, pitch = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS), octets(depth + 7), octets(count + 7)
+    column, pitch = segments.channel_block(count, COLUMNS)
+    source_pitch, moments = octets(depth + 7), segments.no_moments(COLUMNS)
     weights += tl.program_id(2) * scale_step
-    moments = tl.zeros([COLUMNS], tl.float32), tl.zeros([COLUMNS], tl.float32), tl.zeros([COLUMNS], tl.float32)
     for begin in range(tl.program_id(0) * ROWS, batch * high * wide, tl.num_programs(0) * ROWS):
         row = begin + tl.arange(0, ROWS)
         total, exists = tl.zeros([ROWS, COLUMNS], tl.float32), row < batch * high * wide
@@ -32,12 +33,15 @@ def product(
             inner = near + tl.arange(0, DEPTH)
             pointer = source + segments.offsets(first * per_scale, row, inner, source_pitch)
             values = tl.load(pointer, exists[:, None] & (inner < source_pitch)[None, :], 0.0)
-            entry = inner[:, None] * row_step + column[None, :] if BACKWARD else column[None, :] * row_step + inner[:, None]
-            matrix = segments.load(weights + entry, inner < depth, column < count)
-            total = dot(operand(values, values.dtype, PRECISION), operand(matrix, values.dtype, PRECISION), total, PRECISION)
+            if BACKWARD:
+                matrix = load(weights + inner[:, None] * row_step + column[None, :], inner < depth, column < count)
+            else:
+                matrix = load(weights + column[None, :] * row_step + inner[:, None], inner < depth, column < count)
+            left, right = operand(values, values.dtype, PRECISION), operand(matrix, values.dtype, PRECISION)
+            total = dot(left, right, total, PRECISION)
         if logit is not None:
             total *= branch_weights(logit, start, True)[1]
-        tl.store(target + segments.offsets(first, row, column, pitch), total, exists[:, None] & (column < pitch)[None, :])
+        store(target + segments.offsets(first, row, column, pitch), total, exists, column < pitch)
         if partial is not None:
             moments = segments.add_moments(moments, total, exists)
     if partial is not None:
@@ -58,8 +62,9 @@ def matrix_gradient(
     for begin in range(tl.program_id(0) * ROWS, batch * high * wide, tl.num_programs(0) * ROWS):
         row = begin + tl.arange(0, ROWS)
         exists = (row < batch * high * wide)[:, None]
-        grads = tl.load(upstream + segments.offsets(first * per_scale, row, outer, pitch), exists & (outer < pitch)[None, :], 0.0)
-        values = tl.load(source + segments.offsets(first, row, inner, source_pitch), exists & (inner < source_pitch)[None, :], 0.0)
-        total = dot(tl.trans(grads), values, total, PRECISION)
+        above = upstream + segments.offsets(first * per_scale, row, outer, pitch)
+        below = source + segments.offsets(first, row, inner, source_pitch)
+        grads = tl.load(above, exists & (outer < pitch)[None, :], 0.0)
+        total = dot(tl.trans(grads), tl.load(below, exists & (inner < source_pitch)[None, :], 0.0), total, PRECISION)
     partial += tl.program_id(0) * tl.num_programs(2) * count * depth + tl.program_id(2) * scale_step
-    tl.store(partial + outer[:, None] * row_step + inner[None, :], total, (outer < count)[:, None] & (inner < depth)[None, :])
+    store(partial + outer[:, None] * row_step + inner[None, :], total, outer < count, inner < depth)

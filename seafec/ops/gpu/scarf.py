@@ -127,7 +127,8 @@ def pad_projection(
     target = taps.block_start(projection, output * tl.num_programs(1) + block, K)[:, None] + lane[None, :]
     for tap in tl.static_range(K):
         weights = tl.load(project + offsets + tap * (channels // groups), mask, 0.0).to(tl.float32)
-        tl.store(target + tap * 16, operand(weights, projection.dtype.element_ty, PRECISION), (output < outputs)[:, None])
+        weights = operand(weights, projection.dtype.element_ty, PRECISION)
+        tl.store(target + tap * 16, weights, (output < outputs)[:, None])
 
 
 @kernel()

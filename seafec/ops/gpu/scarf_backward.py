@@ -45,7 +45,8 @@ def projection_gradient(
         row = tl.cast(item, tl.int64) * tl.num_programs(2) + tl.program_id(2)
         for tap in tl.static_range(K):
             weights = tl.load(projection + tap * 16, (output < outputs)[:, None], 0.0).to(tl.float32)
-            tl.store(gate_partial + (row * channels + channel) * K + tap, tl.sum(totals[tap] * weights, 0), channel < channels)
+            running = tl.sum(totals[tap] * weights, 0)
+            tl.store(gate_partial + (row * channels + channel) * K + tap, running, channel < channels)
     offsets, mask = project_offsets(output, channel, outputs, channels, groups, K)
     partial += tl.program_id(0).to(tl.int64) * outputs * K * (channels // groups) + offsets
     for tap in tl.static_range(K):

@@ -25,7 +25,9 @@ def forward(plan: Plan) -> None:
         moments = sum_rows(plan, partial, programs * LINES, columns, plan["moments"])
         if spec.shared[0]:
             moments = shared_sums(plan, moments, 1, columns, spec.shared[:1])
-    plan.launch(scarf.fold, (blocks * BLOCK,), moments=moments, scarf_eps=spec.eps[0] if spec.normed else 0.0, num_warps=1)
+    plan.launch(
+        scarf.fold, (blocks * BLOCK,), moments=moments, scarf_eps=spec.eps[0] if spec.normed else 0.0, num_warps=1
+    )
     plan.launch(scarf.pad_projection, (ceil_div(spec.outputs, 32), blocks), OUTPUTS=32)
     rows = plan["out_height"] * plan["phases"]
     partial = plan.allocate(plan["batch"] * rows * spec.channels * plan["K"])
@@ -37,7 +39,9 @@ def backward(plan: Plan) -> None:
     """Fill `strips` and the parameters' gradients."""
     spec, blocks, taps = plan["spec"], ceil_div(plan["channels"], BLOCK), plan["K"]
     strips = plan["batch"] * plan["out_height"] * plan["SIZE"] * plan["width"] * round_up(spec.channels, PITCH)
-    plan.values.update(strips=plan.allocate(strips, spec.dtype), mean_grads=plan.allocate(plan["batch"] * blocks * BLOCK * taps))
+    plan.values.update(
+        strips=plan.allocate(strips, spec.dtype), mean_grads=plan.allocate(plan["batch"] * blocks * BLOCK * taps)
+    )
     with plan.temporaries():
         _projection_and_gate(plan)
 

@@ -7,11 +7,13 @@ Axis 2 of a grid is the scale, axis 1 a block of channels, and the programs of a
 import triton
 import triton.language as tl
 
+from seafec.ops.gpu.common import octets
+
 
 @triton.jit
 def segment(index, batch, out_height, out_width, SCALES: tl.constexpr, GRID: tl.constexpr, FULL: tl.constexpr):
     """The first row, the height, the width and the pool size of scale number `index`."""
-    first, height, width, scale = index.to(tl.int64) * 0, out_height, out_width, index * 0
+    first, height, width, scale = batch.to(tl.int64) * 0, out_height, out_width, batch * 0
     for i in tl.static_range(len(SCALES)):
         if FULL:
             high, wide = out_height, out_width
@@ -31,14 +33,45 @@ def offsets(first, row, channel, pitch):
 
 
 @triton.jit
+def channel_block(channels, CHANNELS: tl.constexpr):
+    """This program's channels, and the pitch of a map with `channels` of them."""
+    return tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS), octets(channels + 7)
+
+
+@triton.jit
 def load(pointer, row_mask, channel_mask):
     return tl.load(pointer, row_mask[:, None] & channel_mask[None, :], 0.0).to(tl.float32)
 
 
 @triton.jit
-def norm_row(affine, index, ROW: tl.constexpr, channel, pitch):
-    """Of norm number `index`: its gain (0), shift (1), mean (2) or inverse deviation (3)."""
-    return tl.load(affine + (index * 4 + ROW) * pitch + channel, channel < pitch, 0.0)[None, :]
+def store(pointer, values, row_mask, channel_mask):
+    tl.store(pointer, values, row_mask[:, None] & channel_mask[None, :])
+
+
+@triton.jit
+def neighbours(y, x, down, across, height, width):
+    """Which pixels have a neighbour in that direction, and how many rows away it is."""
+    return ((y + down).to(tl.uint32) < height) & ((x + across).to(tl.uint32) < width), down * width + across
+
+
+@triton.jit
+def norm_rows(affine, index, channel, pitch):
+    """The gain, shift, mean and inverse deviation of norm number `index`."""
+    rows = ()
+    for row in tl.static_range(4):
+        rows += (tl.load(affine + (index * 4 + row) * pitch + channel, channel < pitch, 0.0)[None, :],)
+    return rows
+
+
+@triton.jit
+def normed(values, norm):
+    return values * norm[0] + norm[1]
+
+
+@triton.jit
+def no_moments(CHANNELS: tl.constexpr):
+    zeros = tl.zeros([CHANNELS], tl.float32)
+    return zeros, zeros, zeros
 
 
 @triton.jit
@@ -54,7 +87,8 @@ def add_moments(moments, values, mask):
     tile_mean = tl.sum(tl.where(mask[:, None], values, 0.0), 0) / added
     deviations = tl.where(mask[:, None], values - tile_mean[None, :], 0.0)
     step, share = tile_mean - mean, added / (count + added)
-    return count + added, mean + step * share, squares + tl.sum(deviations * deviations, 0) + step * step * count * share
+    squares += tl.sum(deviations * deviations, 0) + step * step * count * share
+    return count + added, mean + step * share, squares
 
 
 @triton.jit
@@ -85,11 +119,7 @@ def pool_range(cell, cells, size, window, GRID: tl.constexpr):
 @triton.jit
 def zoom(cells, size, scale, GRID: tl.constexpr):
     """The upsampling along one axis, as a ratio of cells to pixels."""
-    if GRID:
-        ratio = cells.to(tl.int64), size.to(tl.int64)
-    else:
-        ratio = scale * 0 + 1, scale
-    return ratio
+    return (cells.to(tl.int64), size.to(tl.int64)) if GRID else (scale * 0 + 1, scale)
 
 
 @triton.jit
@@ -109,6 +139,7 @@ def cell_share(pixel, cell, cells, ratio):
 
 
 @triton.jit
-def blur_share(pixel, size):
-    """One over the number of pixels that a 3-wide blur covers there."""
-    return tl.where((pixel > 0) & (pixel < size - 1), 1 / 3, tl.where(size == 1, 1.0, 0.5))
+def blur_share(y, x, height, width):
+    """One over the number of pixels that a 3x3 blur covers there."""
+    down = tl.where((y > 0) & (y < height - 1), 1 / 3, tl.where(height == 1, 1.0, 0.5))
+    return down * tl.where((x > 0) & (x < width - 1), 1 / 3, tl.where(width == 1, 1.0, 0.5))

@@ -10,7 +10,7 @@ blocks of 16 channels, which puts each at a constant offset. With K taps, a bloc
 
 A patch is a tuple of K tensors. Kernels that multiply it on tensor cores load it for a tile of pixels. The others
 walk along a line of output pixels, one thread to a line and channel, and slide the patch as they go. A line takes
-every `phases`-th pixel of a row, which makes dilated patches overlap as plain ones do: each step brings in SHIFT columns.
+every `phases`-th pixel of a row, so that dilated patches overlap as plain ones do: a step brings in SHIFT columns.
 """
 
 import triton
@@ -45,7 +45,8 @@ def load_rows(pointer, COUNT: tl.constexpr):
         evens, odds = (), ()
         for part in tl.static_range(2**level):
             even, odd = tl.split(tl.reshape(parts[part], [THREADS, 2 ** (_bits(COUNT) - level - 1), 2]))
-            evens, odds = evens + (even,), odds + (odd,)
+            evens += (even,)
+            odds += (odd,)
         parts = evens + odds
     rows = ()
     for part in tl.static_range(COUNT):
@@ -62,7 +63,9 @@ def store_rows(pointer, rows):
     for level in tl.static_range(_bits(COUNT) - 1, -1, -1):
         joined = ()
         for part in tl.static_range(2**level):
-            joined += (tl.reshape(tl.join(parts[part], parts[2**level + part]), [THREADS, 2 ** (_bits(COUNT) - level)]),)
+            joined += (
+                tl.reshape(tl.join(parts[part], parts[2**level + part]), [THREADS, 2 ** (_bits(COUNT) - level)]),
+            )
         parts = joined
     row = tl.arange(0, 2 ** _bits(COUNT))[None, :]
     tl.store(pointer[:, None] + row * 16, parts[0], row < COUNT)
