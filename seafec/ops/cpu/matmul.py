@@ -41,12 +41,12 @@ def _rows(builder: Builder, pointer: Any, step: Any, count: Any) -> list[Any]:
 @primitive(
     PointerType, types.Integer, types.Integer, CountType, returns=lambda *given: VectorsType(ROWS * given[3].count)
 )
-def _load_sums(builder: Builder, pointer: Any, step: Any, count: Any, width: int) -> list[Any]:
+def load_sums(builder: Builder, pointer: Any, step: Any, count: Any, width: int) -> list[Any]:
     return [register for row in _rows(builder, pointer, step, count) for register in load(builder, row, width)]
 
 
 @primitive(PointerType, types.Integer, types.Integer, VectorsType, returns=types.none)
-def _store_sums(builder: Builder, pointer: Any, step: Any, count: Any, sums: list[Any]) -> None:
+def store_sums(builder: Builder, pointer: Any, step: Any, count: Any, sums: list[Any]) -> None:
     width = len(sums) // ROWS
     for index, row in enumerate(_rows(builder, pointer, step, count)):
         store(builder, row, sums[index * width : (index + 1) * width])
@@ -55,7 +55,7 @@ def _store_sums(builder: Builder, pointer: Any, step: Any, count: Any, sums: lis
 @primitive(
     PointerType, types.Integer, types.Integer, types.Integer, VectorsType, VectorsType, returns=lambda *given: given[5]
 )
-def _add_outer(
+def add_outer(
     builder: Builder, pointer: Any, step: Any, count: Any, at: Any, weights: list[Any], sums: list[Any]
 ) -> list[Any]:
     results, remaining = [], iter(sums)
@@ -73,12 +73,12 @@ def _add_block(
 ) -> None:  # fmt: skip
     if depth == piece_step:  # one long loop is faster than many short ones
         pieces, depth = 1, pieces * depth
-    sums = _load_sums(out, out_step, count, width)
+    sums = load_sums(out, out_step, count, width)
     for piece in range(pieces):
         for index in range(piece * piece_step, piece * piece_step + depth):
-            sums = _add_outer(rows, row_step, count, index, load(weights, width), sums)
+            sums = add_outer(rows, row_step, count, index, load(weights, width), sums)
             weights += PANEL
-    _store_sums(out, out_step, count, sums)
+    store_sums(out, out_step, count, sums)
 
 
 @procedure
@@ -101,7 +101,9 @@ def add_product(
                 transpose(target, PANEL, source + piece * weight_piece, weight_step, min(PANEL, left), part)
             for row in range(0, count, ROWS):
                 # The next panel's weights lie in short runs far apart, which the hardware does not foresee.
-                for upcoming in range(PANEL + row // ROWS * ahead, min(PANEL + (row // ROWS + 1) * ahead, 2 * PANEL, left)):
+                for upcoming in range(
+                    PANEL + row // ROWS * ahead, min(PANEL + (row // ROWS + 1) * ahead, 2 * PANEL, left)
+                ):
                     for piece in range(pieces):
                         for index in range(0, part, LINE):
                             prefetch(source + upcoming * weight_step + piece * weight_piece + index)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from seafec.ops.cpu.launch import kernel
+from seafec.ops.cpu.prefetch import prefetch
 from seafec.ops.cpu.simd import (
     LANES,
     ONE,
@@ -168,4 +169,5 @@ def add_patches(task: int, dx: Floats, columns: Floats, grid: Grid, first_sample
                 if 0 <= at < grid.width:
                     source = lines[i] + column * width + j * grid.pitch
                     for channel in range(0, grid.pitch, LANES):
+                        prefetch(source + RUN * width + channel)
                         accumulate(dx + at * grid.pitch + channel, load(source + channel, ONE))

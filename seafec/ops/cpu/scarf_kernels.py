@@ -3,6 +3,7 @@
 from seafec.ops.cpu.launch import kernel
 from seafec.ops.cpu.layout import transpose
 from seafec.ops.cpu.patches import RUN, SLAB, Grid, add_outer_products, filtered, locate, task_region
+from seafec.ops.cpu.prefetch import prefetch
 from seafec.ops.cpu.simd import (
     LANES,
     LOG2E,
@@ -75,8 +76,8 @@ def pack(
             maximum(load(logits + tap * LANES, ONE), highest),
             minimum(load(logits + tap * LANES, ONE), lowest),
         )
-    store(_row(block, HIGHEST, taps), highest)
-    store(_row(block, LOWEST, taps), lowest)
+    store(_row(block, HIGHEST, taps), highest + full(0.0, taps))
+    store(_row(block, LOWEST, taps), lowest + full(0.0, taps))
 
 
 @inline
@@ -108,6 +109,12 @@ def sum_features(task: int, sums: Floats, x: Floats, weights: Floats, slope: flo
             accumulate(target, _prelu(z, slope))
 
 
+@inline
+def _prefetch_next_run(columns: Floats, grid: Grid, taps: Count) -> None:
+    for tap in range(len(taps)):
+        prefetch(columns + (RUN * len(taps) + tap) * grid.pitch)
+
+
 @kernel
 def attention_backward(
     task: int, columns: Floats, grads: Floats, summed_grads: Floats, gate_sums: Floats, attend_sums: Floats,
@@ -127,6 +134,8 @@ def attention_backward(
                     block, table + pixel * len(taps), channel - low, slope, taps
                 )
                 at = (run + pixel - first_pixel) * width + channel
+                _prefetch_next_run(grads + at, grid, taps)
+                _prefetch_next_run(columns + at, grid, taps)
                 weighted = load_strided(grads + at, taps, grid.pitch) * attention
                 store_strided(columns + at, features * load(gates, taps) * attention, grid.pitch)
                 store_strided(grads + at, weighted * load(gates, taps), grid.pitch)
@@ -166,6 +175,7 @@ def features_backward(
             for pixel in range(count):
                 patch, at = table + pixel * len(taps), (run + pixel - first_pixel) * width + channel
                 z, _ = filtered(block, patch, channel - low, taps)
+                _prefetch_next_run(grads + at, grid, taps)
                 d_features = load_strided(grads + at, taps, grid.pitch) + load(through_gate, taps)
                 accumulate(_row(sums, ATTEND, taps), total(d_features * minimum(z, 0.0)))
                 dz = where_positive(z, d_features, d_features * slope)
