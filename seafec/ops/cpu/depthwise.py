@@ -17,6 +17,7 @@ from seafec.ops.cpu.simd import (
     ONE,
     Count,
     Floats,
+    ceil_div,
     full,
     inline,
     load,
@@ -67,8 +68,8 @@ def _tiling(x: Tensor, filters: Tensor, dilation: int) -> Tiling:
     size = filters.shape[-1]
     if filters.shape != (channels, 1, size, size):
         raise RuntimeError(f"depthwise filters {tuple(filters.shape)} do not fit {channels} channels")
-    down = dilation * -(-height // (ROWS * dilation))
-    return Tiling(height, width, channels, size, dilation, down, -(-width // COLUMNS), -(-channels // SLAB))
+    down = dilation * ceil_div(height, ROWS * dilation)
+    return Tiling(height, width, channels, size, dilation, down, ceil_div(width, COLUMNS), ceil_div(channels, SLAB))
 
 
 class Tile(NamedTuple):
@@ -86,7 +87,7 @@ def _tile(task: int, t: Tiling) -> Tile:
     tile, channel = task // t.slabs, task % t.slabs * SLAB
     sample, band, left = tile // (t.across * t.down), tile // t.across % t.down, tile % t.across * COLUMNS
     top = band // t.dilation * ROWS * t.dilation + band % t.dilation
-    rows = min(ROWS, (t.height - top + t.dilation - 1) // t.dilation)
+    rows = min(ROWS, ceil_div(t.height - top, t.dilation))
     origin = ((sample * t.height + top) * t.width + left) * t.channels + channel
     return Tile(origin, top, left, channel, rows, min(COLUMNS, t.width - left), min(SLAB, t.channels - channel))
 
@@ -138,7 +139,7 @@ def _read_row(ring: Floats, pitch: int, x: Floats, row: int, tile: Tile, t: Tili
 def _convolve(task: int, y: Floats, x: Floats, weights: Floats, t: Tiling) -> None:
     """`weights` is (taps + 1, channels), with the bias last."""
     tile, k, step = _tile(task, t), t.size, t.dilation * t.width * t.channels
-    pitch = (tile.columns + len(RUN) - 1) // len(RUN) * len(RUN) + (k - 1) * t.dilation
+    pitch = ceil_div(tile.columns, len(RUN)) * len(RUN) + (k - 1) * t.dilation
     ring, taps, results = _clear(stack(k * pitch * SLAB), k * pitch), stack((k * k + 1) * SLAB), stack(pitch * SLAB)
     _to_strip(taps, k * k + 1, weights + tile.channel, k * k + 1, tile, t)
     for row in range(1 - k, tile.rows):

@@ -10,6 +10,7 @@ from seafec.ops.cpu.simd import (
     ONE,
     Floats,
     Vectors,
+    ceil_div,
     full,
     inline,
     load_first,
@@ -55,7 +56,7 @@ def _bands(x: Tensor, weight: Tensor) -> Bands:
     _, height, width, channels = x.shape
     if weight.shape[0] != channels:
         raise RuntimeError(f"an instance norm of {weight.shape[0]} channels got {channels}")
-    return Bands(height * width, channels, -(-height * width // BAND))
+    return Bands(height * width, channels, ceil_div(height * width, BAND))
 
 
 @inline
