@@ -73,7 +73,7 @@ def check_equal(contenders: dict[str, Callable[[], Tensor]], dtype: str) -> None
 def layer_races(name: str, dtype: str, norm: bool) -> list[Race]:
     shape, outputs, arguments = SHAPES[name]
     ours = randomized(seafec.SEAFEC(shape[1], outputs, norm=norm, **arguments)).cuda()
-    conv = nn.Conv2d(shape[1], outputs, *ours.geometry, bias=False).cuda()
+    conv = nn.Conv2d(shape[1], outputs, 3, ours.stride, ours.padding, ours.dilation, bias=False).cuda()
     x = torch.randn(shape, device="cuda", dtype=DTYPES[dtype], requires_grad=True)
     upstream = torch.randn_like(infer(conv, x, dtype))
     races = []

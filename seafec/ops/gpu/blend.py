@@ -1,3 +1,4 @@
+# mypy: ignore-errors
 """The last kernel of each pass, in which the two branches meet."""
 
 import triton.language as tl

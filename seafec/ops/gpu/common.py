@@ -1,3 +1,4 @@
+# mypy: ignore-errors
 """Kernels and device functions that both branches use.
 
 Inside the op a map is (pixels, pitch): channels innermost, padded with zeros to a multiple of 8. No kernel uses

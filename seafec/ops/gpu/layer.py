@@ -7,7 +7,8 @@ from seafec.ops.gpu.plan import PLANS, Buffer, Plan
 from seafec.ops.gpu.steps import Call, as_map, block_size, logit_shares, start_plan, sum_rows
 from seafec.ops.spec import ceil_div
 
-TUNE: dict = {}
+#: The output kernel's tile: its pixels, its most output channels, and Triton's warps and pipeline stages.
+PIXELS, OUTPUTS, WARPS, STAGES = 64, 128, 4, 2
 
 
 @lru_cache(PLANS)
@@ -16,12 +17,11 @@ def forward_plan(call: Call) -> Plan:
     if spec.span:
         scarf_steps.forward(plan)
     features = mefe_steps.forward(plan) if spec.scales else None
-    outputs = block_size(spec.outputs, 32, TUNE.get("outputs", 128))
-    pixels = TUNE.get("pixels", 64)
-    grid = plan["batch"] * ceil_div(plan["out_height"] * plan["out_width"], pixels), ceil_div(spec.outputs, outputs)
+    outputs = block_size(spec.outputs, 32, OUTPUTS)
+    grid = plan["batch"] * ceil_div(plan["out_height"] * plan["out_width"], PIXELS), ceil_div(spec.outputs, outputs)
     plan.launch(
         blend.output, grid, features=features, affine=mefe_steps.last_affine(plan) if spec.scales else None,
-        y=Buffer("y", 0, spec.dtype), PIXELS=pixels, OUTPUTS=outputs, num_warps=TUNE.get("warps", 4), num_stages=TUNE.get("stages", 2),
+        y=Buffer("y", 0, spec.dtype), PIXELS=PIXELS, OUTPUTS=outputs, num_warps=WARPS, num_stages=STAGES,
     )  # fmt: skip
     return plan
 

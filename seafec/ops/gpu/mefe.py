@@ -1,3 +1,4 @@
+# mypy: ignore-errors
 """MEFE's spatial kernels, each beside its transpose. `segments` explains the maps and the grids."""
 
 import triton.language as tl

@@ -12,7 +12,8 @@ from seafec.ops.spec import PITCH, ceil_div, round_up
 #: The values in a tile, eight for each thread. The interpreter's time goes by tiles, whatever their size.
 TILE = 4096 if INTERPRETED else 1024
 NORM_TILE = {"ROWS": 128, "CHANNELS": 32 if INTERPRETED else 4}
-TUNE: dict = {}
+#: The rows and the most columns of a tile of a 1x1 convolution.
+PRODUCT_ROWS, PRODUCT_COLUMNS = 128, 32
 
 
 def forward(plan: Plan) -> Buffer:
@@ -75,7 +76,6 @@ def _map(plan: Plan, full: bool, channels: int, dtype: torch.dtype) -> Buffer:
 
 
 def _tiling(plan: Plan, full: bool, channels: int, per_processor: int = 8) -> Tiling:
-    per_processor = TUNE.get("per", per_processor) if per_processor == 8 else per_processor
     blocks = ceil_div(channels, 32)
     programs = share_out(plan, ceil_div(max(_rows(plan, full)), TILE // 32), blocks * plan["scales"], per_processor)
     return (programs, blocks, plan["scales"]), {"ROWS": TILE // 32, "CHANNELS": 32}
@@ -131,7 +131,7 @@ def _product(
         values.update(depth=values["count"], count=values["depth"])
     if name != "fuse":
         values.update(logit=None, start=None)
-    rows, columns = TUNE.get("product_rows", 128), block_size(values["count"], 32, TUNE.get("product_columns", 32))
+    rows, columns = PRODUCT_ROWS, block_size(values["count"], 32, PRODUCT_COLUMNS)
     blocks = ceil_div(values["count"], columns)
     programs = share_out(plan, ceil_div(max(_rows(plan, values["FULL"])), rows), blocks * plan["scales"], 4)
     values.update(

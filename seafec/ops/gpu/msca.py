@@ -1,3 +1,4 @@
+# mypy: ignore-errors
 """MSCA's kernels, for inference. Axis 0 of a grid counts `programs` for each image, and axis 1 blocks of channels."""
 
 import triton

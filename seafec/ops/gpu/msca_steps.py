@@ -58,8 +58,8 @@ def forward_plan(call: Call) -> Plan:
     pitch = round_up(channels, PITCH)
     spacing = max(pitch * outputs // 2, 9 * outputs * outputs // 8)
     matrices, filters = plan.allocate(6 * spacing, dtype), plan.allocate(74 * outputs)
-    grid = (ceil_div(max(spacing, 49 * outputs), 512),)
-    plan.launch(msca.pad_matrices, grid, matrices=matrices, filters=filters, spacing=spacing, BLOCK=512)
+    programs = ceil_div(max(spacing, 49 * outputs), 512)
+    plan.launch(msca.pad_matrices, (programs,), matrices=matrices, filters=filters, spacing=spacing, BLOCK=512)
 
     scales, ping, pong = (plan.allocate(batch * height * width * outputs, dtype) for _ in range(3))
     depth, target = channels, scales

@@ -1,3 +1,4 @@
+# mypy: ignore-errors
 """MEFE's BatchNorms, with the ReLU or the sigmoid after each. Sums are float64 and carry their own count."""
 
 import triton

@@ -97,7 +97,7 @@ class Plan:
         self._used["scratch"] = used
 
     def launch(self, function: Any, grid: tuple[int, ...], **values: Any) -> None:
-        options = {name: values.pop(name) for name in ("num_warps", "num_stages", "maxnreg") if name in values}
+        options = {name: values.pop(name) for name in list(values) if name in ("num_warps", "num_stages")}
         assert values.keys() <= set(function.arg_names), values.keys() - set(function.arg_names)
         arguments = [values[name] if name in values else self.values[name] for name in function.arg_names]
         self.steps.append(Step(function, (*grid, 1, 1)[:3], arguments, options))

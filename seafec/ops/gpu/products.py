@@ -1,3 +1,4 @@
+# mypy: ignore-errors
 """MEFE's 1x1 convolutions and their gradients, for all scales in one launch.
 
 Scale s has the matrix at `weights + s * scale_step`, whose rows are `row_step` apart.

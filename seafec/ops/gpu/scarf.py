@@ -1,3 +1,4 @@
+# mypy: ignore-errors
 """SCARF's forward kernels, up to the channel gate. `taps` explains the table and the lines."""
 
 import triton

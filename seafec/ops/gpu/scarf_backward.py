@@ -1,3 +1,4 @@
+# mypy: ignore-errors
 """SCARF's backward kernels, in the order that they run. Each rebuilds the taps from the input."""
 
 import triton.language as tl

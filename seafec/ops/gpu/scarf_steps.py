@@ -9,9 +9,12 @@ from seafec.ops.spec import BLOCK, PITCH, ceil_div, round_up
 
 #: The lines of one program: 128 threads. The interpreter's time goes by programs, whatever their size.
 LINES = 32 if INTERPRETED else 8
-STEPS = 8
+#: `tap_gradients` stages this many pixels of a line at once, in products this many columns wide.
+STEPS, COLUMNS = 8, 64
+#: `projection_gradient`'s tile: the pixels of a warp and the most output channels. Then its warps on a multiprocessor.
+WARP_PIXELS, OUTPUTS, WARPS = 8, 128, 8
+#: The features of one program of the channel gate.
 FEATURES = 64
-TUNE: dict = {}
 
 
 def forward(plan: Plan) -> None:
@@ -46,12 +49,11 @@ def backward(plan: Plan) -> None:
         _projection_and_gate(plan)
 
     programs, columns = share_out(plan, _line_groups(plan), blocks, 2), blocks * BLOCK * (taps * taps + 2 * taps + 1)
-    steps = TUNE.get("steps", STEPS)
-    staging = plan.allocate(programs * blocks * LINES * steps * taps * BLOCK, spec.dtype)
+    staging = plan.allocate(programs * blocks * LINES * STEPS * taps * BLOCK, spec.dtype)
     partial = plan.allocate(programs * LINES * columns)
     plan.launch(
-        scarf_backward.tap_gradients, (programs, blocks), staging=staging, partial=partial, LINES=LINES, STEPS=steps,
-        COLUMNS=TUNE.get("columns", 64), OUTPUTS=128 // spec.dtype.itemsize, num_stages=TUNE.get("tap_stages", 2),
+        scarf_backward.tap_gradients, (programs, blocks), staging=staging, partial=partial, LINES=LINES, STEPS=STEPS,
+        COLUMNS=COLUMNS, OUTPUTS=128 // spec.dtype.itemsize, num_stages=2,
     )  # fmt: skip
     sums = everyones = sum_rows(plan, partial, programs * LINES, columns)
 
@@ -73,10 +75,11 @@ def backward(plan: Plan) -> None:
 
 def _projection_and_gate(plan: Plan) -> None:
     spec, blocks, batch = plan["spec"], ceil_div(plan["channels"], BLOCK), plan["batch"]
-    outputs, pixels = block_size(spec.outputs, 64, TUNE.get("dw_outputs", 128)), TUNE.get("dw_pixels", 64)
+    outputs = block_size(spec.outputs, 64, OUTPUTS)
     warps = outputs // 16
+    pixels = warps * WARP_PIXELS
     tiles, output_blocks = ceil_div(plan["out_height"] * plan["out_width"], pixels), ceil_div(spec.outputs, outputs)
-    slots = max(TUNE.get("dw_warps", 8) // warps * plan["processors"] // (blocks * output_blocks), 1)
+    slots = max(WARPS // warps * plan["processors"] // (blocks * output_blocks), 1)
     parts = min(max(slots // batch, 1), tiles)
     programs = ceil_div(batch * parts, ceil_div(batch * parts, slots))
     partial = plan.allocate(programs * spec.parameter_sizes()["project"])

@@ -1,3 +1,4 @@
+# mypy: ignore-errors
 """Device functions for MEFE's maps.
 
 A map holds every scale's pixels, one scale after another: its pooled cells or, if FULL, the output's pixels.

@@ -139,4 +139,4 @@ def shared_sums(plan: Plan, partial: Buffer, rows: int, columns: int, groups: Se
 
 
 def _all_reduce(values: Tensor, count: int, group: str) -> None:
-    dist.all_reduce(values[:count], group=dist.distributed_c10d._resolve_process_group(group))  # type: ignore[attr-defined]
+    dist.all_reduce(values[:count], group=dist.distributed_c10d._resolve_process_group(group))  # type: ignore[arg-type]

@@ -1,3 +1,4 @@
+# mypy: ignore-errors
 """Device functions that compute SCARF's taps in registers.
 
 Each thread serves one channel, so that the channel's weights are loaded once for many pixels. Weights are stored in
