@@ -99,11 +99,12 @@ def train(args: argparse.Namespace, dataset: Dataset, run: Run) -> dict[str, Any
         model.train(trainer=trainer_class(args), **settings)
         # Validation picks the best epoch, so a score on those same photos takes the last one.
         shutil.copyfile(model.trainer.best if scored == "test" else model.trainer.last, run.folder / "model.pt")
-        model, device = YOLO(run.folder / "model.pt"), args.device.partition(",")[0]
+        final: Any = YOLO(run.folder / "model.pt")
+        device = args.device.partition(",")[0]
         shared = ("data", "imgsz", "batch", "workers", "project", "plots", "classes", "single_cls")
         scoring = {key: settings[key] for key in shared if key in settings}
-        boxes = model.val(split=scored, device=device, name=f"{run.name}/{scored}", **scoring).box
-    network = model.model.fuse(verbose=False).to(f"cuda:{device}" if device.isdigit() else device)
+        boxes = final.val(split=scored, device=device, name=f"{run.name}/{scored}", **scoring).box
+    network = final.model.fuse(verbose=False).to(f"cuda:{device}" if device.isdigit() else device)
     scores = {"map50": boxes.map50, "map50_95": boxes.map, "precision": boxes.mp, "recall": boxes.mr}
     percent = {name: 100 * float(score) for name, score in scores.items()}
     return {"split": scored, **percent, **measure_cost(network, args.image_size)}

@@ -61,7 +61,7 @@ def read_dataset(path: Path) -> Dataset:
         raise ValueError(f"{path} is not a YOLO data.yaml: it needs the keys train, val and names.")
     names, parts, files = _names(config, path), {}, [path]
     for part, keys in PART_KEYS.items():
-        entries = next((config[key] for key in keys if config.get(key) not in (None, "", "null", "~", "None")), [])
+        entries: Any = next((config[key] for key in keys if config.get(key) not in (None, "", "null", "~", "None")), [])
         entries = entries if isinstance(entries, list) else [entries]
         images = [image for entry in entries for image in _images(_locate(str(entry), config, path))]
         for image in images:
@@ -122,7 +122,8 @@ def _check_image(image: Path) -> None:
 def label_file(image: Path) -> Path:
     """As in Ultralytics: the last folder called images becomes labels, and without one it lies beside the image."""
     folder = "/labels/".join(f"{image.parent.as_posix()}/".rsplit("/images/", 1))
-    return Path(folder, image.stem + ".txt")
+    shouted = Path(folder, image.stem + ".TXT")
+    return shouted if shouted.exists() else shouted.with_suffix(".txt")
 
 
 def read_boxes(path: Path, classes: int) -> list[Box]:

@@ -20,7 +20,7 @@ def plot_predictions(photos: list[Photo], names: list[str], weights: dict[str, P
     pixels = [read_photo(photo.image) for photo in shown]
     columns = {"labels": [photo.boxes for photo in shown]}
     for variant, file in weights.items():
-        model = YOLO(file)
+        model: Any = YOLO(file)
         results = [model.predict(rgb[..., ::-1], imgsz=size, device="cpu", verbose=False)[0] for rgb in pixels]
         columns[variant] = [_boxes(result) for result in results]
     height = sum(4 * rgb.shape[0] / rgb.shape[1] for rgb in pixels)

@@ -20,8 +20,11 @@ for folder in (CONFIG, CONFIG / "Ultralytics"):
 
 # Importing Ultralytics replaces Pillow's `open` for the whole process. Only these tests should meet that.
 plain_open = Image.open
-importlib.import_module("ultralytics.utils.patches")
+torch_utils = importlib.import_module("ultralytics.utils.torch_utils")
 ULTRALYTICS_OPEN, Image.open = Image.open, plain_open
+torch_utils.NUM_THREADS = torch.get_num_threads()  # which it sets whenever it picks the CPU
+# Even offline, some releases ask GitHub about a .pt file that is missing.
+importlib.import_module("ultralytics.utils.downloads").get_github_assets = lambda *_, **__: ("", [])
 
 
 @pytest.fixture(scope="session")
@@ -55,7 +58,5 @@ def warnings_logged(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def as_a_user_has_it(tmp_path, monkeypatch):
-    threads = torch.get_num_threads()
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(Image, "open", ULTRALYTICS_OPEN)
-    monkeypatch.setattr("ultralytics.utils.torch_utils.NUM_THREADS", threads)  # which it sets on every call

@@ -94,7 +94,8 @@ def test_a_roboflow_export_reads_as_it_is(folder):
     for part, name in (("train", "train"), ("val", "valid")):
         for kind in ("images", "labels"):
             shutil.copytree(folder / kind / part, folder / name / kind)
-    (folder / "train/labels/0.txt").write_bytes(
+    (folder / "train/labels/0.txt").unlink()
+    (folder / "train/labels/0.TXT").write_bytes(
         b"\xef\xbb\xbf1 0.5 0.2 0.1 0.2 0.1 0.6 0.5 0.6\r\n\r\n0.0\t.5 .5 .2 .2"
     )
     text = "path: ../datasets/roboflow\ntrain: ../train/images\nval: valid\\images\ntest:\nnames: [no, 007]"

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import ultralytics
 from torch import nn
 from ultralytics import YOLO
 from ultralytics.models.yolo.detect import DetectionTrainer
@@ -308,6 +309,7 @@ def test_the_script_for_each_gpu_trains_our_model(stock_pt, data, tmp_path, star
     assert structure(YOLO(tmp_path / "run/weights/last.pt")) == structure(expected)
 
 
+@pytest.mark.skipif(ultralytics.__version__ == "8.3.253", reason="there, tune() fails for stock models too")
 def test_tune_hands_its_trials_our_model(stock_pt, data, tmp_path):
     model = patched(stock_pt)
     model.tune(iterations=1, space={"lr0": (1e-4, 1e-3)}, **settings(data, tmp_path))

@@ -11,10 +11,14 @@ from ultralytics.nn.tasks import guess_model_scale
 from ultralytics.utils import ROOT, YAML
 
 from seafec.integrations.ultralytics.places import Table, placement_rows, rows
-from seafec.integrations.ultralytics.table import build, check_options, our_row
+from seafec.integrations.ultralytics.table import Options, build, check_options, our_row
 
 #: The paper's values for detection.
-RECIPE = {"seafec": {"scales": [3, 7, 11], "alpha": 0.5}, "scarf": {}, "mefe": {"scales": [3, 7, 11]}}
+RECIPE: dict[str, Options] = {
+    "seafec": {"scales": [3, 7, 11], "alpha": 0.5},
+    "scarf": {},
+    "mefe": {"scales": [3, 7, 11]},
+}
 
 
 def write_config(
