@@ -159,22 +159,23 @@ def work(cases: Sequence[Callable[[], list[Race]]], ready: Any, turn: Any) -> li
     torch.set_num_threads(1)
     torch.manual_seed(0)
     races = []
-    try:
-        with torch._dynamo.config.patch(cache_size_limit=256):
+    with seafec.backend("triton"), torch._dynamo.config.patch(cache_size_limit=256):
+        try:
             for case in cases:
                 races += case()
                 torch.cuda.empty_cache()
-    finally:
-        ready.wait()
-    with turn:
-        return [measure(race) for race in races]
+        finally:
+            ready.wait()
+        with turn:
+            return [measure(race) for race in races]
 
 
 def report(rows: list[Row]) -> None:
     ratios: dict[tuple[Any, ...], list[float]] = {}
     for row in rows:
         if row["table"] == "ResNet-18":
-            verdict = f"{row['ours_ms'] / row['stock_ms']:.2f}x stock's time, {row['ours_mib'] / row['stock_mib']:.2f}x its memory"
+            slower, larger = row["ours_ms"] / row["stock_ms"], row["ours_mib"] / row["stock_mib"]
+            verdict = f"{slower:.2f}x stock's time, {larger:.2f}x its memory"
         else:
             ratio = min(row["eager_ms"], row.get("compiled_ms", math.inf)) / row["ours_ms"]
             verdict = f"{ratio:.2f}x faster"

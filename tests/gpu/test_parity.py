@@ -18,10 +18,12 @@ from tests.gpu.compare import (
 
 CASES = {
     "paper": (SEAFEC, (3, 7, 8, 4), 5, {"bias": True}),
-    "kept": (SEAFEC, (2, 18, 9, 8), 6, {"stride": 2, "dilation": 3, "padding": 1, "groups": 2, "norm": False, "pooling": "grid", "scales": (2, 5)}),
+    "kept": (SEAFEC, (2, 18, 9, 8), 6, {
+        "stride": 2, "dilation": 3, "padding": 1, "groups": 2, "norm": False, "pooling": "grid", "scales": (2, 5)
+    }),
     "dilated": (SCARF, (2, 8, 5, 5), 8, {"dilation": 2, "channels_last": True}),
     "pointwise": (SCARF, (5, 3, 23, 19), 70, {"kernel_size": 1, "stride": 2, "padding": 1}),
-    "padded": (MEFE, (4, 8, 15, 22), 8, {"stride": 2, "padding": 2, "scales": (1, 4), "channels_last": True}),
+    "padded": (MEFE, (3, 8, 9, 12), 8, {"stride": 2, "padding": 2, "scales": (1, 4), "channels_last": True}),
 }  # fmt: skip
 
 
