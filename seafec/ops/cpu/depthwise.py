@@ -24,6 +24,7 @@ from seafec.ops.cpu.simd import (
     load_first,
     load_strided,
     stack,
+    stack_integers,
     store,
     store_first,
     store_strided,
@@ -141,12 +142,16 @@ def _convolve(task: int, y: Floats, x: Floats, weights: Floats, t: Tiling) -> No
     tile, k, step = _tile(task, t), t.size, t.dilation * t.width * t.channels
     pitch = ceil_div(tile.columns, len(RUN)) * len(RUN) + (k - 1) * t.dilation
     ring, taps, results = _clear(stack(k * pitch * SLAB), k * pitch), stack((k * k + 1) * SLAB), stack(pitch * SLAB)
+    offsets = stack_integers(k * k)  # one flat loop over the taps is faster than two short ones
     _to_strip(taps, k * k + 1, weights + tile.channel, k * k + 1, tile, t)
     for row in range(1 - k, tile.rows):
         _read_row(ring, pitch, x, row + k - 1, tile, t)
         if row < 0:
             continue
-        at, oldest = tile.origin + row * step, row % k
+        at = tile.origin + row * step
+        for i in range(k):
+            for j in range(k):
+                offsets[i * k + j] = (row + i) % k * pitch * SLAB + j * t.dilation * LANES
         for channel in range(0, tile.channels, LANES):
             filters = taps + channel * (k * k + 1)
             for column in range(0, tile.columns, len(RUN)):
@@ -156,11 +161,9 @@ def _convolve(task: int, y: Floats, x: Floats, weights: Floats, t: Tiling) -> No
                     prefetch(x + (ahead + (k // 2 + 1) * step + pixel * t.channels))
                     prefetch(y + (ahead + pixel * t.channels))
                 sums = full(0.0, RUN) + load(filters + k * k * LANES, ONE)
-                for i in range(k):
-                    slot = oldest + i - (k if oldest + i >= k else 0)
-                    line = ring + ((slot * SLAB + channel) * pitch + column * LANES)
-                    for j in range(k):
-                        sums += load(line + j * t.dilation * LANES, RUN) * load(filters + (i * k + j) * LANES, ONE)
+                corner = ring + (channel * pitch + column * LANES)
+                for tap in range(k * k):
+                    sums += load(corner + offsets[tap], RUN) * load(filters + tap * LANES, ONE)
                 store(results + (channel * pitch + column * LANES), sums)
         _from_strip(y + at, results, pitch, tile.columns, tile, t)
 
