@@ -44,7 +44,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--quick", action="store_true", help="tiny inputs and one call each: checks outputs only")
     parser.add_argument("--out", type=Path, default=Path("runs/benchmark"))
     args = parser.parse_args(argv)
-    settings, rows = Settings(args.seed, args.quick, args.seconds), []
+    settings = Settings(args.seed, args.quick, args.seconds)
+    rows: list[Row] = []
     args.out.mkdir(parents=True, exist_ok=True)
     print(f"seed {args.seed}, torch {torch.__version__}, {torch.backends.cpu.get_cpu_capability()}")
     warnings.simplefilter("ignore")  # the exporters have much to say

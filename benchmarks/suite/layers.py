@@ -74,7 +74,7 @@ def build(case: Case, weights: str, kind: Any = SEAFEC) -> Any:
 def seafec_races(settings: Settings) -> Iterator[Race]:
     for case, weights in cases(settings):
         ours, x = build(case, weights), case.input()
-        conv = nn.Conv2d(case.channels, case.outputs, *ours.geometry, ours.groups, bias=False)
+        conv = nn.Conv2d(case.channels, case.outputs, **ours.geometry._asdict(), groups=ours.groups, bias=False)
         modules = {"Conv2d": conv, OURS: ours, "eager": literal_twin(ours)}
         if not settings.quick:
             torch.compiler.reset()

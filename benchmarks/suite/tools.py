@@ -14,7 +14,7 @@ from torch import nn
 
 import seafec
 from benchmarks.suite.race import OURS, Race, Settings, inference
-from seafec.data.masks import pair_files, read_masks
+from seafec.data.masks import read_masks
 
 
 def patch_races(settings: Settings) -> Iterator[Race]:

@@ -30,7 +30,7 @@ def knows(child: nn.Module) -> bool:
         return child._parameters["bias"] is None
     if kind is nn.BatchNorm2d or kind is nn.SyncBatchNorm:
         return bool(child.affine and child.track_running_stats) and child._buffers["running_mean"] is not None
-    return kind in _FUSABLE or (kind is nn.PReLU and child.num_parameters == 1)
+    return kind in _FUSABLE or (kind is nn.PReLU and bool(child.num_parameters == 1))
 
 
 class ConvLike(StoredModule):

@@ -35,7 +35,11 @@ class SEAFEC(ConvLike):
     """
 
     recompute: ClassVar = False  # each branch sees to its own
+    scarf: SCARF
+    mefe: MEFE
+    start_alpha: float
     start_logit: Tensor
+    logit_offset: Tensor
 
     def __init__(
         self,

@@ -74,7 +74,7 @@ def _blur_weight(at: int, size: int) -> float:
 def _find_edges(
     edges: Floats, blur: Floats, context: Floats, task: int, scales: Integers, index: int, maps: Maps
 ) -> None:
-    """Upsample a block of `context` and subtract its blur, out to one pixel of halo. `blur` gets each column's weight."""
+    """Upsample a block of `context` and subtract its blur, out to one pixel of halo. `blur` gets its weights."""
     sample, top, left, rows, columns = _tile(task, maps)
     first_cell, cells_down, cells_across = pooled_map(scales, index, sample, maps)
     down, across = ratios(scales[index], maps)
@@ -198,7 +198,7 @@ def edges_backward(
     task: int, d_features: Floats, filtered: Floats, filter_sums: Floats, d_filtered: Floats,
     context: Floats, filters: Floats, scales: Integers, maps: Maps,
 ) -> None:  # fmt: skip
-    """Add the edges' part to `d_features`, and recompute `filtered`. `filter_sums` has nine registers for each block."""
+    """Add the edges' part to `d_features`, and recompute `filtered`. `filter_sums` has nine registers a block."""
     sample, top, left, rows, columns = _tile(task, maps)
     grads, edges, blur, staged = stack(SIDE * PITCH), stack(SIDE * PITCH), stack(SIDE), stack(9 * LANES)
     step = maps.scales * maps.pitch

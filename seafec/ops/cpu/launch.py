@@ -43,8 +43,8 @@ def inside(tensor: Tensor, index: int) -> Address:
 class kernel:
     """Decorates `body(task, *arguments)`. Calling `(tasks, *arguments)` runs it for every task, in any order.
 
-    Arguments are contiguous float32 tensors or `Address`es (which arrive as `Floats`), ints, floats, `Count`s, named tuples of
-    ints, and lists of tensors, ints or floats (which arrive as pointers).
+    Arguments are contiguous float32 tensors or `Address`es (which arrive as `Floats`), ints, floats, `Count`s, named
+    tuples of ints, and lists of tensors, ints or floats (which arrive as pointers).
     """
 
     def __init__(self, body: Callable[..., None]) -> None:
@@ -66,7 +66,8 @@ class kernel:
 def _frame(tasks: int, arguments: tuple[Any, ...]) -> tuple[tuple[Any, ...], array]:
     """One word for each argument. Sequences follow, and their word says where."""
     kinds: list[Any] = []
-    words, tail = [0, tasks], []
+    words: list[int] = [0, tasks]
+    tail: list[int] = []
     for argument in arguments:
         kind: Any = type(argument)
         if kind is int or kind is Address:
@@ -75,8 +76,10 @@ def _frame(tasks: int, arguments: tuple[Any, ...]) -> tuple[tuple[Any, ...], arr
             kind, word = Address, address(argument)
         elif kind is Count:
             kind, word = argument.count, 0
-        elif kind is float or kind is bool:
-            kind, word = float if kind is float else int, _bits(argument) if kind is float else argument
+        elif isinstance(argument, float):
+            kind, word = float, _bits(argument)
+        elif kind is bool:
+            kind, word = int, argument
         else:
             word = _HEADER + len(arguments) + len(tail)
             if kind is list:
@@ -91,7 +94,9 @@ def _frame(tasks: int, arguments: tuple[Any, ...]) -> tuple[tuple[Any, ...], arr
 def address(tensor: Tensor) -> int:
     if tensor.dtype is not torch.float32 or not tensor.is_cpu or not tensor.is_contiguous():
         raise RuntimeError(f"a CPU kernel needs contiguous float32, but got {tensor.dtype} on {tensor.device}")
-    return tensor.data_ptr()
+    if not (start := tensor.data_ptr()) and tensor.numel():
+        raise RuntimeError(f"a CPU kernel cannot read a {type(tensor).__name__} with no memory of its own")
+    return start
 
 
 def _bits(number: float) -> int:

@@ -19,9 +19,11 @@ from seafec.ops.cpu.simd import (
     Count,
     Floats,
     Integers,
+    Pointers,
     ceil_div,
     clear,
     heap,
+    inline,
     load,
     padded,
     release,
@@ -54,6 +56,20 @@ class Output(NamedTuple):
         return Output(channels, groups, channels_last, tile, ceil_div(pixels, tile), part, ceil_div(channels, part))
 
 
+@inline
+def _fill_columns(
+    columns: Floats, slab: int, table: Pointers, channel: int, first: int, count: int,
+    weights: Floats, gates: Floats, slope: float, grid: Grid, taps: Count,
+) -> None:  # fmt: skip
+    """attention * gate * features for one block of channels."""
+    block = block_of(weights, channel, taps)
+    for sample in range(first // grid.pixels, (first + count - 1) // grid.pixels + 1):
+        gate, start = gates + (sample * grid.pitch + channel) * len(taps), sample * grid.pixels - first
+        for pixel in range(max(start, 0), min(start + grid.pixels, count)):
+            features, attention, _ = features_and_attention(block, table + pixel * len(taps), channel, slope, taps)
+            store_strided(columns + pixel * len(taps) * slab, features * load(gate, taps) * attention, slab)
+
+
 @kernel
 def project(
     task: int, y: Floats, output: Output, grid: Grid, taps: Count,
@@ -71,31 +87,24 @@ def project(
         locate(table, x, clear(stack(grid.pitch), grid.pitch), grid, first, count, taps)
         inputs, outputs = grid.channels // output.groups, output.channels // output.groups
         for start in range(0, grid.channels, slab):
-            for channel in range(start, min(start + slab, grid.pitch), LANES):
-                block = block_of(weights, channel, taps)
-                for sample in range(first // grid.pixels, (first + count - 1) // grid.pixels + 1):
-                    gate = gates + (sample * grid.pitch + channel) * len(taps)
-                    for pixel in range(
-                        max(sample * grid.pixels - first, 0), min((sample + 1) * grid.pixels - first, count)
-                    ):
-                        features, attention, _ = features_and_attention(
-                            block, table + pixel * len(taps), channel, slope, taps
-                        )
-                        target = columns + pixel * len(taps) * slab + (channel - start)
-                        store_strided(target, features * load(gate, taps) * attention, slab)
             stop = min(start + slab, grid.channels)
+            for channel in range(start, stop, LANES):
+                target = columns + (channel - start)
+                _fill_columns(target, slab, table, channel, first, count, weights, gates, slope, grid, taps)
             for group in range(start // inputs, (stop - 1) // inputs + 1):
-                c, o = max(start, group * inputs), max(low, group * outputs)
-                depth, size = min(stop, (group + 1) * inputs) - c, min(high, (group + 1) * outputs) - o
+                channel, row = max(start, group * inputs), max(low, group * outputs)
+                depth, rows = min(stop, (group + 1) * inputs) - channel, min(high, (group + 1) * outputs) - row
                 add_product(
-                    sums + (o - low), pitch, columns + (c - start), len(taps) * slab, count,
-                    projection + (o * len(taps) - group) * inputs + c, len(taps) * inputs, size, depth, len(taps), slab, inputs,
+                    sums + (row - low), pitch, columns + (channel - start), len(taps) * slab, count,
+                    projection + (row * len(taps) - group) * inputs + channel, len(taps) * inputs, rows,
+                    depth, len(taps), slab, inputs,
                 )  # fmt: skip
     if maps.scales:
         enhance_rows(columns, first, count, fuse_scale, context, mixed, affine, scales, maps)
         add_product(
             sums, pitch, columns, width, count,
-            fuse + low * maps.scales * maps.each, maps.scales * maps.each, high - low, maps.each, maps.scales, maps.pitch, maps.each,
+            fuse + low * maps.scales * maps.each, maps.scales * maps.each, high - low,
+            maps.each, maps.scales, maps.pitch, maps.each,
         )  # fmt: skip
     write_rows(y, sums, pitch, first, count, low, high, output.channels, grid.pixels, output.channels_last)
     release(sums)
