@@ -107,10 +107,14 @@ def mefe(
 
 def pool(x: Tensor, scale: int, stride: int, grid: bool) -> Tensor:
     """Average over windows of `scale` output pixels a side, or into a `scale` by `scale` grid."""
-    if not grid:
-        return F.avg_pool2d(x, scale * stride, ceil_mode=True, count_include_pad=False)
-    # Unlike adaptive_avg_pool2d, two matrix products export at any size and are deterministic.
-    return _bins(x, x.shape[2], scale) @ x @ _bins(x, x.shape[3], scale).transpose(0, 1)
+    if grid:  # unlike adaptive_avg_pool2d, two matrix products export at any size and are deterministic
+        return _bins(x, x.shape[2], scale) @ x @ _bins(x, x.shape[3], scale).transpose(0, 1)
+    window = scale * stride
+    if torch.jit.is_tracing() or (torch.compiler.is_compiling() and torch.onnx.is_in_onnx_export()):
+        # OpenVINO refuses a window that is larger than the map.
+        sums, shares = (F.avg_pool2d(F.pad(t, [0, window - 1] * 2), window) for t in (x, torch.ones_like(x[:1, :1])))
+        return sums / shares
+    return F.avg_pool2d(x, window, ceil_mode=True, count_include_pad=False)
 
 
 def _bins(like: Tensor, size: int, count: int) -> Tensor:
