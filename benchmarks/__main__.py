@@ -42,9 +42,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--seed", type=int, default=random.randrange(10**6), help="of the random shapes (default: new)")
     parser.add_argument("--seconds", type=float, default=1.5, help="that a comparison aims to take")
     parser.add_argument("--quick", action="store_true", help="tiny inputs and one call each: checks outputs only")
+    parser.add_argument("--compile-all", action="store_true", help="race torch.compile on every shape, not on six")
     parser.add_argument("--out", type=Path, default=Path("runs/benchmark"))
     args = parser.parse_args(argv)
-    settings = Settings(args.seed, args.quick, args.seconds)
+    settings = Settings(args.seed, args.quick, args.seconds, args.compile_all)
     rows: list[Row] = []
     args.out.mkdir(parents=True, exist_ok=True)
     print(f"seed {args.seed}, torch {torch.__version__}, {torch.backends.cpu.get_cpu_capability()}")

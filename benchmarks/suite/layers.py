@@ -76,7 +76,7 @@ def seafec_races(settings: Settings) -> Iterator[Race]:
         ours, x = build(case, weights), case.input()
         conv = nn.Conv2d(case.channels, case.outputs, **ours.geometry._asdict(), groups=ours.groups, bias=False)
         modules = {"Conv2d": conv, OURS: ours, "eager": literal_twin(ours)}
-        if not settings.quick:
+        if settings.compile_all or (case in PAPER_CASES and weights == "fresh"):
             torch.compiler.reset()
             # One compilation then serves every number of threads.
             options: dict[str, Any] = {"cpp.dynamic_threads": True}

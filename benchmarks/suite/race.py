@@ -24,6 +24,8 @@ class Settings(NamedTuple):
     quick: bool
     #: Seconds that a race aims to take.
     seconds: float
+    #: torch.compile takes about a minute for each graph, so by default it races on six shapes only.
+    compile_all: bool = False
 
     def random(self, purpose: str) -> random.Random:
         return random.Random(f"{self.seed} {purpose}")

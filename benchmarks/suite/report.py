@@ -22,10 +22,18 @@ def summary(rows: pd.DataFrame) -> str:
     ours, peers = table[OURS], table.drop(columns=[OURS, *FLOORS], errors="ignore")
     floor = table.reindex(columns=["Conv2d", "stock"]).min(axis=1)
     literal = table.reindex(columns=["eager", "literal"]).min(axis=1)
-    ratios = pd.DataFrame({"literal": literal / ours, "peer": peers.min(axis=1) / ours, "floor": ours / floor})
+    compiled = table.reindex(columns=["compiled"]).min(axis=1)
+    ratios = pd.DataFrame(
+        {
+            "literal": literal / ours,
+            "compiled": compiled / ours,
+            "peer": peers.min(axis=1) / ours,
+            "floor": ours / floor,
+        }
+    )
     lines = [
-        "| What | Mode | Weights | Threads | Faster than literal | Faster than the best peer | Time over stock |",
-        "|---|---|---|---|---|---|---|",
+        "| What | Mode | Weights | Threads | Faster than literal | Than compiled | Than the best peer | Time over stock |",
+        "|---|---|---|---|---|---|---|---|",
     ]
     for labels, group in ratios.groupby(["group", "mode", "weights", "threads"], sort=False):
         cells = [_spread(group[column].dropna()) for column in ratios]
@@ -49,12 +57,12 @@ def chart(rows: pd.DataFrame, path: Path) -> None:
     layers = times(rows[(rows.group == "SEAFEC") & (rows.threads == rows.threads.max())])
     figure, axes = plt.subplots(1, 2, figsize=(10, 3.2), sharex=True, layout="constrained")
     for axis, mode in zip(axes, ("inference", "training"), strict=True):
-        table = layers.xs(mode, level="mode").dropna(axis=1)
+        table = layers.xs(mode, level="mode").dropna(axis=1, how="all").dropna()
         ratios = table.div(table["Conv2d"], axis=0).apply(gmean).sort_values(ascending=False)
         names = [name if name in (OURS, *FLOORS) else f"literal, {name}" for name in ratios.index]
         bars = axis.barh(names, ratios, color=[COLOURS.get(name, "#b0bec5") for name in ratios.index])
         axis.bar_label(bars, fmt="%.1fx", padding=3)
-        axis.set(title=f"SEAFEC {mode} on the CPU", xlabel="time over Conv2d's, geometric mean")
+        axis.set(title=f"SEAFEC {mode} on the CPU", xlabel=f"time over Conv2d's, geometric mean of {len(table)} shapes")
         axis.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=110)
     plt.close(figure)
