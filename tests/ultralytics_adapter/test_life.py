@@ -321,7 +321,12 @@ def test_tune_hands_its_trials_our_model(stock_pt, data, tmp_path):
 
 @pytest.mark.parametrize(
     ("form", "options", "size"),
-    [("onnx", {}, SIZE), ("onnx", {"dynamic": True}, 160), ("torchscript", {}, SIZE), ("openvino", {}, SIZE)],
+    [
+        ("onnx", {}, SIZE),
+        ("onnx", {"dynamic": True}, 160),
+        ("torchscript", {}, SIZE),
+        ("openvino", {"imgsz": 32}, 32),  # MEFE's widest window is then larger than its map
+    ],
 )
 def test_exported_boxes_match(trained_pt, data, form, options, size, monkeypatch):
     if form == "openvino":  # left alone, it picks bf16 where the CPU has it
@@ -333,7 +338,7 @@ def test_exported_boxes_match(trained_pt, data, form, options, size, monkeypatch
 
         monkeypatch.setattr(core, "compile_model", in_f32)
     model = YOLO(shutil.copy(trained_pt, "m.pt"))
-    exported = YOLO(model.export(format=form, imgsz=SIZE, **options), task="detect")
+    exported = YOLO(model.export(format=form, **{"imgsz": SIZE} | options), task="detect")
     expected = boxes(model, data, imgsz=size, conf=1e-4)
     torch.testing.assert_close(boxes(exported, data, imgsz=size, conf=1e-4), expected, atol=2e-3, rtol=0)
 
