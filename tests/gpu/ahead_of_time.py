@@ -31,10 +31,11 @@ class AbsentGPU:
         return 0
 
 
-def compile_kernels(capability, dtype):
+def compile_kernels(capability, dtype, pooling):
     triton.runtime.driver.set_active(AbsentGPU(capability))
     x = torch.empty(2, 256, 14, 14, dtype=dtype)
-    call = steps.Call(describe(seafec.SEAFEC(256, 256), x)[0], x.shape, False, dtype, torch.float32, "tf32", x.device)
+    spec = describe(seafec.SEAFEC(256, 256, pooling=pooling), x)[0]
+    call = steps.Call(spec, x.shape, False, dtype, torch.float32, "tf32", x.device)
     block = msca_steps.Call(x.shape, 256, False, (dtype,) * 25, ((1e-5, 0.01),) * 3, "tf32", x.device)
     plans = layer.forward_plan(call), layer.backward_plan(call, False), msca_steps.forward_plan(block)
     launches = {f"{step.function.module}.{step.function.__name__}": step for plan in plans for step in plan.steps}
@@ -42,4 +43,4 @@ def compile_kernels(capability, dtype):
 
 
 if __name__ == "__main__":
-    json.dump(compile_kernels(int(sys.argv[1]), getattr(torch, sys.argv[2])), sys.stdout)
+    json.dump(compile_kernels(int(sys.argv[1]), getattr(torch, sys.argv[2]), sys.argv[3]), sys.stdout)

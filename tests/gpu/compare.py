@@ -1,6 +1,7 @@
 """Measure a layer's errors against the literal layer in float64."""
 
 import copy
+from contextlib import contextmanager
 
 import pytest
 import torch
@@ -10,6 +11,16 @@ from tests.twins import literal_tensors, literal_twin, randomized
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 needs_cuda = pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")
+
+
+@contextmanager
+def deterministic():
+    """This mode also fills new tensors with NaN, which shows any read of memory that no kernel wrote."""
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
 
 
 def make(kind, shape, outputs, *, channels_last=False, **arguments):
@@ -70,8 +81,9 @@ def twin_of(layer):
 
 def assert_matches_literal(layer, x):
     expected = step(twin_of(layer).double(), x.double())
-    with seafec.backend("triton"):
-        assert_close(step(layer, x), expected)
+    with seafec.backend("triton"), deterministic():
+        actual = step(layer, x)
+    assert_close(actual, expected)
 
 
 def assert_as_accurate_as_literal(layer, x, autocast=None):

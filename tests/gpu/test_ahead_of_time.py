@@ -16,9 +16,9 @@ SHARED_MEMORY = 99 * 1024
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the other tests compile the kernels for this GPU")
-@pytest.mark.parametrize(("capability", "dtype"), [("80", "float32"), ("90", "bfloat16")])
-def test_every_kernel_compiles(capability, dtype):
-    command = [sys.executable, "-m", "tests.gpu.ahead_of_time", capability, dtype]
+@pytest.mark.parametrize("variant", ["80 float32 grid", "90 bfloat16 window"])
+def test_every_kernel_compiles(variant):
+    command = [sys.executable, "-m", "tests.gpu.ahead_of_time", *variant.split()]
     result = subprocess.run(
         command, cwd=ROOT, env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True
     )

@@ -9,7 +9,7 @@ from torch import nn
 
 import seafec
 from seafec import MEFE, SCARF, SEAFEC
-from tests.gpu.compare import DEVICE, assert_close, error, make, needs_cuda, step, twin_of
+from tests.gpu.compare import DEVICE, assert_close, deterministic, error, make, needs_cuda, step, twin_of
 
 SHAPE = (4, 64, 20, 17)
 
@@ -95,15 +95,10 @@ def test_keeps_few_bytes_for_the_backward_pass(backend, norm):
 @pytest.mark.parametrize("backend", ["reference", "triton"])
 @pytest.mark.parametrize("pooling", ["window", "grid"])
 def test_deterministic_mode_repeats_bit_for_bit(backend, pooling, monkeypatch):
-    """That mode also fills new tensors with NaN, which shows any read of memory that no kernel wrote."""
     monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     layer, x = make(SEAFEC, (16, 60, 40, 37), 52, pooling=pooling)
-    torch.use_deterministic_algorithms(True)
-    try:
-        with seafec.backend(backend):
-            first, *others = (step(copy.deepcopy(layer), x, autocast=torch.bfloat16) for _ in range(4))
-    finally:
-        torch.use_deterministic_algorithms(False)
+    with seafec.backend(backend), deterministic():
+        first, *others = (step(copy.deepcopy(layer), x, autocast=torch.bfloat16) for _ in range(4))
     for other in others:
         torch.testing.assert_close(other, first, rtol=0, atol=0)
 
