@@ -19,6 +19,10 @@ lint: $(VENV)/.everything
 bench: $(VENV)/.everything
 	$(BIN)/python -m benchmarks $(ARGS)
 
+gpu: $(VENV)/.everything
+	$(BIN)/python -m pytest --confcutdir=tests/gpu tests/gpu
+	$(BIN)/python -m benchmarks.gpu
+
 # The MMSegmentation adapter against the onedl fork, which cannot share an environment with upstream.
 test-onedl: .venv-onedl/.ready
 	OMP_NUM_THREADS=1 .venv-onedl/bin/python -m pytest -q tests/mmseg_adapter

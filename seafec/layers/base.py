@@ -15,12 +15,12 @@ from seafec.ops.recompute import recomputed
 Size = int | tuple[int, int]
 Device = torch.device | str | int | None
 
-_FUSABLE: set[type] = {nn.Conv1d, nn.ModuleDict}
+_FUSABLE: list[type] = [nn.Conv1d, nn.ModuleDict]  # torch 2.6 cannot compile a look-up in a set
 
 
 def fusable(cls: Any) -> Any:
     """Declare a module class of ours that the fused ops stand in for."""
-    _FUSABLE.add(cls)
+    _FUSABLE.append(cls)
     return cls
 
 

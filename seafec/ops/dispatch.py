@@ -19,6 +19,7 @@ LARGEST_KERNEL = {("numba", True): 7, ("numba", False): 7, ("triton", True): 3, 
 # Process-wide, like torch's own backend flags, so that autograd's threads see it.
 _forced = "auto"
 _import_errors: dict[str, str] = {}
+_HAS_EXPORT_FLAG = hasattr(torch.compiler, "_is_exporting_flag")  # torch 2.6 has none
 
 
 class BackendError(RuntimeError):
@@ -81,7 +82,7 @@ def is_traced(x: Tensor) -> bool:
     """Whether something other than `torch.compile` is recording or transforming the ops on `x`."""
     if torch.compiler.is_dynamo_compiling():
         # The public is_exporting() is also true under torch.compile in some releases.
-        return getattr(torch.compiler, "_is_exporting_flag", False)
+        return torch.compiler._is_exporting_flag if _HAS_EXPORT_FLAG else _dynamo_is_exporting()
     return (
         type(x) not in (Tensor, nn.Parameter)
         or torch._C._get_tracing_state() is not None
@@ -89,6 +90,10 @@ def is_traced(x: Tensor) -> bool:
         or torch._C._are_functorch_transforms_active()
         or forward_ad._current_level >= 0
     )
+
+
+def _dynamo_is_exporting() -> bool:
+    return bool(torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().export)
 
 
 def compute_dtype(x: Tensor) -> torch.dtype:
@@ -116,7 +121,7 @@ def _why_not(name: str, layer: nn.Module, x: Tensor, backends: Sequence[str]) ->
         return f"its kernels are unrolled over the taps, up to {largest}x{largest}"
     if name == "triton" and x.numel() // x.shape[1] >= 2**30:
         return "the batch has 2**30 pixels or more"
-    weight = next(layer.parameters(), x)
+    weight = [*layer.parameters(), x][0] if torch.compiler.is_compiling() else next(layer.parameters(), x)
     if weight.device != x.device or (weight.dtype != x.dtype and not torch.is_autocast_enabled(x.device.type)):
         return f"the input is {x.dtype} on {x.device}, but the weights are {weight.dtype} on {weight.device}"
     return _why_not_on(name, x.device, _forced != "auto")
@@ -136,3 +141,4 @@ def _why_not_on(name: str, device: torch.device, forced: bool) -> str:
 
 # What torch.compiler.assume_constant_result does, without the second that importing dynamo takes.
 _why_not_on._dynamo_marked_constant = True  # type: ignore[attr-defined]
+_dynamo_is_exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]
