@@ -57,7 +57,8 @@ def train_and_score(args: Namespace, data: FieldData, run: Run) -> dict[str, flo
         if not (best := list(run.folder.glob("best_*.pth"))):
             raise ValueError(f"{run.name} diverged: its validation loss was never a number. Lower --lr.")
         best[0].rename(run.folder / "best.pth")
-        backbone.unlink(missing_ok=True)
+        for spare in backbone, run.folder / Path(config.filename).name:  # the runner's own copy of config.py
+            spare.unlink(missing_ok=True)
     barrier()
     checkpoint = runner.load_checkpoint(str(run.folder / "best.pth"))
     scorer = Evaluator(PhotoScores(data, run.folder, args.boundary_tolerance))

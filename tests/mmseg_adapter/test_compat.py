@@ -7,6 +7,18 @@ import torch
 from mmengine.logging import HistoryBuffer
 from mmengine.utils.dl_utils import mmcv_full_available
 
+from seafec.integrations.mmseg import compat
+
+
+@pytest.fixture(autouse=True)
+def only_our_allow_list():
+    """The list is the process's, and other libraries add to it or clear it."""
+    before = torch.serialization.get_safe_globals()
+    torch.serialization.clear_safe_globals()
+    compat._allow_training_logs()
+    yield
+    torch.serialization.add_safe_globals(before)
+
 
 @pytest.mark.skipif(importlib.util.find_spec("mmcv._ext") is not None, reason="this mmcv has its compiled ops")
 def test_a_compiled_op_raises_and_is_not_advertised():
