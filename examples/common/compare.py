@@ -10,14 +10,18 @@ from matplotlib.figure import Figure
 from scipy import stats
 
 BASELINES = ("stock", "unet")
+ROUNDING = 1e-4  # of a float32 score in percent
 COSTS = ["parameters", "gmacs", "ms_per_image", "run_seconds"]
 
 
 def interval(differences: Sequence[float]) -> tuple[float, float]:
-    """The 95% interval of the mean. One value gives none."""
-    if len(differences) < 2:
-        return math.nan, math.nan
+    """The 95% interval of the mean, or NaN where there is no spread to estimate it from.
+
+    On a small test set a few seeds can all differ by the same one photo, which is chance and not certainty.
+    """
     values = pd.Series(differences, dtype=float)
+    if len(values) < 2 or (values.std() < ROUNDING and values.any()):
+        return math.nan, math.nan
     half = stats.t.ppf(0.975, len(values) - 1) * values.sem()
     return values.mean() - half, values.mean() + half
 

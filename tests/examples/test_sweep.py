@@ -7,7 +7,7 @@ import pytest
 from common import compare
 from common.flags import make_parser, run_script
 from common.sweep import sweep
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from scipy import stats
 
@@ -89,9 +89,9 @@ def table(stock, other):
     return pd.DataFrame({"variant": v, "seed": seed, "score": s} for v in runs for seed, s in enumerate(runs[v]))
 
 
-@pytest.mark.filterwarnings("ignore:Precision loss")
 @given(st.lists(st.tuples(st.integers(0, 100), st.integers(0, 100)), min_size=2, max_size=8))
 def test_the_interval_is_scipys_paired_one(pairs):
+    assume(len({b - a for a, b in pairs}) > 1)
     stock, other = zip(*pairs, strict=True)
     row = compare.compare(table(stock, other).sample(frac=1, random_state=0), "score", "stock").iloc[1]
     assert (row.low, row.high) == pytest.approx(tuple(stats.ttest_rel(other, stock).confidence_interval()))
@@ -103,7 +103,9 @@ def test_the_interval_is_scipys_paired_one(pairs):
         ([51, 71.1, 90.9], "better"),
         ([49, 69.1, 88.9], "worse"),
         ([55, 69, 92], "no difference was shown"),
+        ([50, 70, 90], "no difference was shown"),
         ([99], "too few seeds to tell"),
+        ([45.83333, 65.83334, 85.83333], "too few seeds to tell"),  # one photo of 24 on every seed
     ],
 )
 def test_verdicts(other, verdict):
