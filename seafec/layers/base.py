@@ -102,7 +102,7 @@ class ConvLike(StoredModule):
                 f"{type(self).__name__} expects (N, {self.in_channels}, H, W) or ({self.in_channels}, H, W), "
                 f"but got {tuple(x.shape)}"
             )
-        smallest = max(1 - 2 * self.geometry.margin, 1)
+        smallest = max(1 - 2 * self.geometry.margin(), 1)
         if not is_traced(x) and (x.shape[2] < smallest or x.shape[3] < smallest):
             raise RuntimeError(f"a {x.shape[2]}x{x.shape[3]} input is too small for {self.extra_repr()}")
 

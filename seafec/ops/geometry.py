@@ -15,10 +15,9 @@ class Geometry(NamedTuple):
     def taps(self) -> int:
         return self.kernel_size * self.kernel_size
 
-    @property
-    def margin(self) -> int:
+    def margin(self) -> int:  # not a property, which torch 2.6 cannot compile with dynamic shapes
         """Padding beyond what keeps the size. Negative if the convolution crops."""
         return self.padding - self.dilation * (self.kernel_size // 2)
 
     def output_size(self, size: int) -> int:
-        return (size + 2 * self.margin + self.stride - 1) // self.stride
+        return (size + 2 * self.margin() + self.stride - 1) // self.stride

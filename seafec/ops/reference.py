@@ -98,8 +98,8 @@ def mefe(
 ) -> Tensor:
     """`fuse(f + sigmoid(refine(edges(f))))`, where `f` is each scale's pooled context at the output's size."""
     height, width = geometry.output_size(x.shape[2]), geometry.output_size(x.shape[3])
-    if geometry.margin:  # puts the output on the convolution's own grid
-        x = F.pad(x, [geometry.margin] * 4)
+    if geometry.margin():  # puts the output on the convolution's own grid
+        x = F.pad(x, [geometry.margin()] * 4)
     pooled = [context(pool(x, scale, geometry.stride, grid)) for scale, context in zip(scales, contexts, strict=True)]
     features = upsample(pooled, scales, height, width, grid)
     return fuse(features + refine(edges(features)).sigmoid())

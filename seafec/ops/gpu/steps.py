@@ -54,7 +54,7 @@ def start_plan(call: Call) -> Plan:
     plan = Plan(
         spec=spec, dtype=spec.dtype, processors=multiprocessors(call.device), batch=batch, height=height, width=width,
         out_height=out_height, out_width=out_width, channels=spec.channels, outputs=spec.outputs, groups=spec.groups,
-        stride=stride, padding=padding, dilation=dilation, margin=spec.geometry.margin,
+        stride=stride, padding=padding, dilation=dilation, margin=spec.geometry.margin(),
         phases=dilation // math.gcd(stride, dilation), span=spec.span, each=spec.each, scales=len(spec.scales),
         norm_start=spec.normed * spec.channels * size * size, norm_width=sum(spec.norm_widths()),
         SIZE=size, K=size * size, SIDE=next_power_of_2(size * size), NORMED=spec.normed, SCALES=spec.scales,
