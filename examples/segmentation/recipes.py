@@ -66,7 +66,8 @@ def _set_msea_net(config: Config, args: Namespace, data: FieldData, variant: str
     if (ablation := MSEA_VARIANTS[variant]) is not None:
         config.model.backbone.update(ablation)
     else:
-        config.model.backbone = {"type": "UNet"}
+        # Up-convolutions, as in the original. mmseg's interpolation would fix the image size in the ONNX file.
+        config.model.backbone = {"type": "UNet", "upsample_cfg": {"type": "DeconvModule"}}
         config.model.decode_head.update(in_channels=64, channels=64)
         config.model.data_preprocessor.test_cfg = {"size_divisor": 16}  # for a photo smaller than one window
     patches = config.train_dataloader.dataset.patches

@@ -47,7 +47,7 @@ def splits(root, *more):
 
 def test_msea_net_and_unet_end_to_end(field, tmp_path):
     more = ["--model", "msea-net", "--image-size", 64, "--classes", *tiny.CLASSES, "--against-rest", "--out", tmp_path]
-    segment.main(flags(field, *more, "--variants", "unet", "--no-onnx", "--out", tmp_path / "unet"))
+    segment.main(flags(field, *more, "--variants", "unet", "--out", tmp_path / "unet"))
     segment.main(flags(field, *more, "--variants", "full"))
     (row,) = pd.read_csv(tmp_path / "results.csv").to_dict("records")
     assert (row["variant"], row["seed"], row["parameters"]) == ("full", 0, 6_795_074)
