@@ -6,16 +6,20 @@ one band of one sample's output pixels, and one slab of channels, as its task.
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+from numba.core import cgutils, types
 from torch import Tensor
 
+from seafec.ops.cpu.codegen import I64, CountType, PointerType, VectorsType, primitive
 from seafec.ops.cpu.launch import kernel
 from seafec.ops.cpu.prefetch import prefetch
 from seafec.ops.cpu.simd import (
+    FUSE,
     LANES,
     ONE,
+    Builder,
     Count,
     Floats,
     Pointers,
@@ -33,6 +37,7 @@ from seafec.ops.geometry import Geometry
 SLAB = 64  # channels whose weights fit in L1 together
 BAND = 192  # pixels over which a task's set-up and partial sums are spread
 RUN = 8  # pixels whose taps are located at a time
+SUMS = 13  # that fit in the registers beside their operands
 CHUNK = 2**20  # floats of columns, which should still be in cache when torch's matrix product reads them
 
 
@@ -128,16 +133,32 @@ def locate(table: Pointers, x: Floats, zeros: Floats, grid: Grid, start: int, co
         sample, row = (sample + 1, 0) if row + 1 == grid.out_height else (sample, row + 1)
 
 
+@primitive(PointerType, PointerType, types.Integer, CountType, returns=lambda *given: VectorsType(given[3].count))
+def _filter(builder: Builder, weights: Any, patch: Any, lane: Any, taps: int) -> list[Any]:
+    """Large kernels take several passes over the patch, so that each pass's sums stay in registers."""
+    results: list[Any] = []
+    for group in _split(range(taps), SUMS):
+        rows = builder.gep(weights, [I64(group.start * LANES)])
+        shifts = load(builder, builder.gep(rows, [I64(taps * taps * LANES)]), len(group))
+        sums = [cgutils.alloca_once_value(builder, shift) for shift in shifts]
+        with cgutils.for_range(builder, I64(taps)) as loop:
+            (value,) = load(builder, builder.gep(builder.load(builder.gep(patch, [loop.index])), [lane]), 1)
+            row = load(builder, builder.gep(rows, [builder.mul(loop.index, I64(taps * LANES))]), len(group))
+            for slot, weight in zip(sums, row, strict=True):
+                builder.store(
+                    builder.fadd(builder.load(slot), builder.fmul(weight, value, flags=FUSE), flags=FUSE), slot
+                )
+        results += map(builder.load, sums)
+    return results
+
+
 @inline
 def filtered(weights: Floats, patch: Pointers, lane: int, taps: Count) -> tuple[Vectors, Vectors]:
     """A patch through `taps` filters, and its plain sum. `weights` has a row for each tap, then the shifts."""
-    row = len(taps) * LANES
-    result, summed = load(weights + len(taps) * row, taps), full(0.0, ONE)
+    summed = full(0.0, ONE)
     for tap in range(len(taps)):
-        value = load(patch[tap] + lane, ONE)
-        result += load(weights + tap * row, taps) * value
-        summed += value
-    return result, summed
+        summed += load(patch[tap] + lane, ONE)
+    return _filter(weights, patch, lane, taps), summed
 
 
 @inline

@@ -32,7 +32,7 @@ from seafec.ops.cpu.simd import (
     store_strided,
 )
 
-TILE = 144  # pixels, over which the packing of the weights is spread
+TILE = 216  # pixels, over which the packing of the weights is spread
 SLAB = 32  # channels whose columns are made at a time
 
 
