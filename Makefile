@@ -9,7 +9,7 @@ demo: $(VENV)/.examples
 	$(BIN)/python examples/demo.py $(if $(DATA),--data "$$DATA")
 
 test: $(VENV)/.everything
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist loadfile --durations 10
 
 lint: $(VENV)/.everything
 	$(BIN)/ruff check

@@ -32,7 +32,7 @@ def summary(rows: pd.DataFrame) -> str:
         }
     )
     lines = [
-        "| What | Mode | Weights | Threads | Faster than literal | Than compiled | Than the best peer | Time over stock |",
+        "| What | Mode | Weights | Threads | Vs literal | Vs compiled | Vs best peer | Time over stock |",
         "|---|---|---|---|---|---|---|---|",
     ]
     for labels, group in ratios.groupby(["group", "mode", "weights", "threads"], sort=False):

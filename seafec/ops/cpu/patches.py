@@ -145,9 +145,8 @@ def _filter(builder: Builder, weights: Any, patch: Any, lane: Any, taps: int) ->
             (value,) = load(builder, builder.gep(builder.load(builder.gep(patch, [loop.index])), [lane]), 1)
             row = load(builder, builder.gep(rows, [builder.mul(loop.index, I64(taps * LANES))]), len(group))
             for slot, weight in zip(sums, row, strict=True):
-                builder.store(
-                    builder.fadd(builder.load(slot), builder.fmul(weight, value, flags=FUSE), flags=FUSE), slot
-                )
+                product = builder.fmul(weight, value, flags=FUSE)
+                builder.store(builder.fadd(builder.load(slot), product, flags=FUSE), slot)
         results += map(builder.load, sums)
     return results
 
