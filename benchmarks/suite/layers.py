@@ -56,10 +56,11 @@ def cases(settings: Settings) -> list[tuple[Case, str]]:
     random, drawn = settings.random("layers"), []
     for index in range(2 if settings.quick else 4):
         channels = random.randint(4, 12) if settings.quick else round(2 ** random.uniform(4, 8))
-        side = 12 if settings.quick else round(450 / channels**0.5)
-        sizes = (round(size * random.uniform(0.6, 1.4)) for size in (channels, side, side))
-        options = random.choice([{}, {}, {"stride": 2}])
-        drawn.append(Case(random.randint(2, 4), channels, *sizes, options, index // 2 == 1, "random"))  # type: ignore[call-arg, arg-type, misc]
+        side, stride = 24 if settings.quick else 450 / channels**0.5, random.choice([1, 1, 2])
+        # The literal layer exports only with sides that the stride divides and that hold the largest window.
+        height, width = (stride * round(side * random.uniform(0.6, 1.4) / stride) for _ in range(2))
+        outputs, options = round(channels * random.uniform(0.6, 1.4)), {"stride": stride} if stride > 1 else {}
+        drawn.append(Case(random.randint(2, 4), channels, outputs, height, width, options, index >= 2, "random"))
     alternating = [(case, ("kept", "fresh")[index % 2]) for index, case in enumerate(drawn + VARIANT_CASES)]
     if settings.quick:
         return alternating[: len(drawn)]

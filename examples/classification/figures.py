@@ -1,6 +1,7 @@
 """Training curves, and Grad-CAM with the variants side by side."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -20,8 +21,8 @@ def save_gradcam(classifier: Classifier, photos: Photos, indices: list[int], run
     """Keep where the last stage looks in a few photos, spread over `indices`."""
     shown = [photos[index] for index in indices[:: max(len(indices) // SHOWN, 1)][:SHOWN]]
     batch = torch.stack([photo for photo, _ in shown])
-    network = classifier.network.eval()
-    last_stage = network.get_submodule(network.feature_info[-1]["module"])  # type: ignore[index]
+    network: Any = classifier.network.eval()
+    last_stage = network.get_submodule(network.feature_info[-1]["module"])
     cam = GradCAM(network, [last_stage])
     heat = cam(classifier.normalize(batch), targets=None)
     cam.activations_and_grads.release()

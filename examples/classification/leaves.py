@@ -27,8 +27,8 @@ def draw_leaf(condition: str, rng: random.Random) -> Image.Image:
     blade = Image.new("RGB", (SIDE, SIDE), green)
     pen = ImageDraw.Draw(blade)
     pen.line([(0, middle), (SIDE, middle)], vein, 2)
-    for x in range(10, SIDE, 16):
-        pen.line([(x + 24, middle - 40), (x, middle), (x + 24, middle + 40)], vein)
+    for fork in range(10, SIDE, 16):
+        pen.line([(fork + 24, middle - 40), (fork, middle), (fork + 24, middle + 40)], vein)
     count, half_length, half_width, colour = CONDITIONS[condition]
     for _ in range(rng.randint(*count)):
         x, y = middle + rng.uniform(-0.6, 0.6) * length, middle + rng.uniform(-0.55, 0.55) * width

@@ -12,9 +12,9 @@ PLAIN_CONVS = {"mmcv.cnn.bricks.wrappers.Conv2d"}
 
 def conv_arguments(conv: nn.Module) -> dict[str, Any]:
     """The arguments that give a layer the shape, device and dtype of `conv`, if a layer can stand in for it."""
-    kind = type(conv)
     if not isinstance(conv, nn.Conv2d):
-        raise TypeError(f"expected a Conv2d, but got a {kind.__name__}")
+        raise TypeError(f"expected a Conv2d, but got a {type(conv).__name__}")
+    kind = type(conv)
     overrides = kind.forward is not nn.Conv2d.forward or kind._conv_forward is not nn.Conv2d._conv_forward
     if overrides and f"{kind.__module__}.{kind.__qualname__}" not in PLAIN_CONVS:
         raise ValueError(f"{kind.__name__} computes something other than a plain Conv2d")

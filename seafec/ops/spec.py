@@ -9,11 +9,6 @@ from torch import Tensor
 
 from seafec.ops.geometry import Geometry
 
-#: SCARF's kernels take channels in blocks of this many.
-BLOCK = 16
-#: Buffers start, and maps' rows of channels end, on multiples of these, so that loads can be wide.
-ALIGNMENT, PITCH = 256, 8
-
 
 class Spec(NamedTuple):
     """All that the op knows of a layer, apart from its tensors.
@@ -59,7 +54,7 @@ class Spec(NamedTuple):
         return {name: tensors[place] for name, place in places.items()}
 
     def parameter_sizes(self) -> dict[str, int]:
-        """The front of `packed`, in order. A kind that every scale or norm has lies side by side."""
+        """The op's parameters, in order. A kind that every scale or norm has lies side by side."""
         taps, width = self.geometry.taps, self.each * len(self.scales)
         features = self.channels * taps if self.span else 0
         return {
@@ -80,7 +75,7 @@ class Spec(NamedTuple):
         }
 
     def buffer_sizes(self) -> dict[str, int]:
-        """The rest of `packed`."""
+        """The buffers that follow them."""
         width = sum(self.norm_widths())
         return {"running_mean": width, "running_var": width, "start": 1 if self.span and self.scales else 0}
 
@@ -89,28 +84,6 @@ class Spec(NamedTuple):
         return [
             scale * scale if self.grid else ceil_div(height, scale) * ceil_div(width, scale) for scale in self.scales
         ]
-
-    def kept(self, batch: int, height: int, width: int) -> dict[str, tuple[int, torch.dtype]]:
-        """What the backward pass reuses, for an output of this size. The sizes may be symbolic."""
-        taps, padded, pitch = self.geometry.taps, round_up(self.channels, BLOCK), round_up(self.each, PITCH)
-        cells, pixels = batch * sum(self.cells(height, width)), batch * height * width * len(self.scales)
-        scarf = {
-            "table": (padded * (taps * taps + 2 * taps + 3), torch.float32),
-            "moments": (padded * (taps + 1) * (taps + 2) // 2, torch.float64),
-            "statistics": (padded * taps * 2, torch.float64),
-            "gates": (batch * padded * taps, torch.float32),
-            "gate_terms": (batch * self.channels * taps * 2, torch.float32),
-            "projection": (round_up(self.outputs, PITCH) * padded * taps, self.dtype),
-        }
-        mefe = {
-            "affine": (3 * len(self.scales) * 4 * pitch, torch.float32),
-            "pooled": (cells * round_up(self.channels, PITCH), self.dtype),
-            "reduced": (cells * pitch, torch.float32),
-            "context": (cells * pitch, torch.float32),
-            "filtered": (pixels * pitch, self.dtype),
-            "mixed": (pixels * pitch, self.dtype),
-        }
-        return {**(scarf if self.span else {}), **(mefe if self.scales else {})}
 
     def flatten(self) -> tuple[Any, ...]:
         """The fields in types that a `torch.library` schema has."""
@@ -149,7 +122,3 @@ def _places(spec: Spec) -> tuple[dict[str, Any], list[int]]:
 
 def ceil_div(value: int, step: int) -> int:
     return (value + step - 1) // step
-
-
-def round_up(value: int, step: int) -> int:
-    return ceil_div(value, step) * step

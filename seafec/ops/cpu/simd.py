@@ -12,6 +12,7 @@ from llvmlite import ir
 from numba.core import types
 from numba.extending import register_jitable, typeof_impl
 
+from seafec.ops import spec
 from seafec.ops.cpu.codegen import (
     FLOATS,
     I32,
@@ -287,12 +288,10 @@ def clear(memory: Floats, size: int) -> Floats:
     return memory
 
 
-@inline
-def ceil_div(value: int, step: int) -> int:
-    return (value + step - 1) // step
+ceil_div = inline(spec.ceil_div)
 
 
 @inline
 def padded(count: int) -> int:
     """`count` rounded up to whole registers."""
-    return (count + LANES - 1) // LANES * LANES
+    return ceil_div(count, LANES) * LANES

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 from torch._utils import _flatten_dense_tensors
 
+from seafec.ops.gpu.buffers import ALIGNMENT, kept_buffers, round_up
 from seafec.ops.gpu.layer import backward_plan, forward_plan
 from seafec.ops.gpu.plan import dense, layout_of
 from seafec.ops.gpu.steps import Call, precision
-from seafec.ops.spec import ALIGNMENT, Spec, round_up
+from seafec.ops.spec import Spec
 
 
 def forward(spec: Spec, channels_last: bool, x: Tensor, tensors: list[Tensor]) -> list[Tensor]:
@@ -38,7 +39,7 @@ def backward(
 
 
 def empty_kept(spec: Spec, x: Tensor, tensors: list[Tensor]) -> list[Tensor]:
-    buffers = spec.kept(x.shape[0], *map(spec.geometry.output_size, x.shape[2:])).values()
+    buffers = kept_buffers(spec, x.shape[0], *map(spec.geometry.output_size, x.shape[2:])).values()
     arena = x.new_empty(sum(round_up(size * dtype.itemsize, ALIGNMENT) for size, dtype in buffers), dtype=torch.uint8)
     return [arena, x.new_empty(sum(tensor.numel() for tensor in tensors), dtype=weights_dtype(tensors))]
 

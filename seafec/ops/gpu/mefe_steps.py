@@ -5,9 +5,10 @@ from typing import Any
 import torch
 
 from seafec.ops.gpu import mefe, norms, products
+from seafec.ops.gpu.buffers import PITCH, round_up
 from seafec.ops.gpu.plan import INTERPRETED, Buffer, Plan
 from seafec.ops.gpu.steps import block_size, share_out, shared_sums, sum_branch_rows, sum_rows
-from seafec.ops.spec import PITCH, ceil_div, round_up
+from seafec.ops.spec import ceil_div
 
 #: The values in a tile, eight for each thread. The interpreter's time goes by tiles, whatever their size.
 TILE = 4096 if INTERPRETED else 1024

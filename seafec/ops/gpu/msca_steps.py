@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from seafec.ops.gpu import msca
+from seafec.ops.gpu.buffers import PITCH, round_up
 from seafec.ops.gpu.plan import PLANS, Buffer, Plan, dense, layout_of
 from seafec.ops.gpu.steps import as_map, block_size, multiprocessors, precision, share_out
-from seafec.ops.spec import PITCH, ceil_div, round_up
+from seafec.ops.spec import ceil_div
 
 #: The block's modules with a weight, in the order that `forward` takes them. All but the first three have a bias.
 PARTS = (

@@ -13,7 +13,7 @@ import torch
 import triton
 from torch import Tensor
 
-from seafec.ops.spec import ALIGNMENT, round_up
+from seafec.ops.gpu.buffers import ALIGNMENT, round_up
 
 INTERPRETED = triton.knobs.runtime.interpret
 #: How many plans to remember: enough for every layer of a model at every size of multi-scale training.

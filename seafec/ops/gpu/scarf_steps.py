@@ -3,9 +3,10 @@
 import torch
 
 from seafec.ops.gpu import scarf, scarf_backward
+from seafec.ops.gpu.buffers import BLOCK, PITCH, round_up
 from seafec.ops.gpu.plan import INTERPRETED, Plan
 from seafec.ops.gpu.steps import block_size, share_out, shared_sums, sum_branch_rows, sum_rows
-from seafec.ops.spec import BLOCK, PITCH, ceil_div, round_up
+from seafec.ops.spec import ceil_div
 
 #: The lines of one program: 128 threads. The interpreter's time goes by programs, whatever their size.
 LINES = 32 if INTERPRETED else 8

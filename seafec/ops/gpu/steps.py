@@ -12,8 +12,9 @@ from torch import Tensor
 from triton import next_power_of_2
 
 from seafec.ops.gpu import common
+from seafec.ops.gpu.buffers import PITCH, kept_buffers, round_up
 from seafec.ops.gpu.plan import INTERPRETED, Buffer, Plan
-from seafec.ops.spec import PITCH, Spec, ceil_div, round_up
+from seafec.ops.spec import Spec, ceil_div
 
 
 class Call(NamedTuple):
@@ -67,7 +68,7 @@ def start_plan(call: Call) -> Plan:
     for (name, count), offset in zip(sizes.items(), accumulate(sizes.values(), initial=0), strict=False):
         for key, arena in ((name, "packed"), (f"{name}_grad", "packed_grad")):
             plan.values[key] = Buffer(arena, 0, call.packed_dtype).at(offset) if count else None
-    for name, (count, dtype) in spec.kept(batch, out_height, out_width).items():
+    for name, (count, dtype) in kept_buffers(spec, batch, out_height, out_width).items():
         plan.values[name] = plan.allocate(count, dtype, "kept")
     return plan
 
