@@ -22,16 +22,18 @@ with torch.no_grad():
 lap(lambda: layer.train()(x).sum().backward())
 """
 GROWTH = """
-import resource, sys, time, torch, seafec
+import re, sys, time, torch, seafec
+# getrusage would report the peak of the process that started this one.
+peak = lambda: int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 layer, side = seafec.SEAFEC(32, 32), int(sys.argv[1])
 def step(x):
     start = time.perf_counter()
     layer(x).sum().backward()
     return time.perf_counter() - start
 step(torch.randn(2, 32, 16, 16))
-before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+before = peak()
 x = torch.randn(1, 32, side, side)
-print(sorted(step(x) for _ in range(3))[1], resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
+print(sorted(step(x) for _ in range(3))[1], peak() - before)
 """
 
 
@@ -45,7 +47,9 @@ def start_up(settings: Settings) -> Iterator[Row]:
 
 
 def growth(settings: Settings) -> Iterator[Row]:
-    """A training step at a usual size, and at ten times its pixels."""
+    """A training step at a usual size, and at ten times its pixels. Only Linux tells a new process its own peak."""
+    if sys.platform != "linux":
+        return
     for side in [32] if settings.quick else [320, 1012]:
         seconds, kibibytes = _numbers(GROWTH, {}, str(side))
         labels = "growth", f"1x32x{side}x{side}", "fresh"

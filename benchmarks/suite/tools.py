@@ -52,8 +52,13 @@ def mask_races(settings: Settings) -> Iterator[Race]:
             )
             mask.save(masks / f"{index}.png")
             mask.save(photos / f"{index}.jpg")
+
+        def read_changed_folder() -> object:
+            (masks / "0.png").touch()  # or the reader would answer from its cache
+            return read_masks(photos, masks)
+
         contenders = {
             "stock": lambda: [Image.open(path).load() for path in Path(scratch).glob("*/*")],
-            OURS: lambda: read_masks(photos, masks),
+            OURS: read_changed_folder,
         }
         yield Race("mask reading", f"{count} masks of {side}x{side}", "", "call", dict(contenders))
