@@ -34,7 +34,10 @@ def from_state_dict():
 
 
 def from_pickle():
-    with torch.serialization.safe_globals([nn.Sequential, seafec.SEAFEC, seafec.SCARF, seafec.MEFE, set]):
+    needed = [nn.Sequential, seafec.SEAFEC, seafec.SCARF, seafec.MEFE, set]
+    allowed = torch.serialization.get_safe_globals()
+    # On leaving, torch forgets what it was given, even if an adapter had allowed it for good.
+    with torch.serialization.safe_globals([kind for kind in needed if kind not in allowed]):
         return torch.load(STORED / "layers-1-pickle.pt", weights_only=True)
 
 
