@@ -84,7 +84,7 @@ def fit(
         return DataLoader(subset, batch_size, sampler=sampler, num_workers=workers, drop_last=drop_last)
 
     progress = Progress(classifier, folder.name)
-    optimizer = {"type": "Adam", "lr": args.lr, "weight_decay": args.weight_decay}
+    optimizer = {"type": "Adam", "lr": args.lr, "weight_decay": args.weight_decay, "fused": True}
     InPlaceRunner(
         classifier,
         work_dir=str(folder),

@@ -111,7 +111,7 @@ def _set_training(config: Config, args: Namespace, data: FieldData) -> None:
 
     # Each paper has one of the optimisers, and only SEAFEC's has a schedule.
     config.optim_wrapper = load_recipe("deeplabv3" if args.optimizer == "sgd" else "msea-net").optim_wrapper
-    config.optim_wrapper.optimizer.lr = args.lr
+    config.optim_wrapper.optimizer.update(lr=args.lr, fused=True)
     config.param_scheduler = load_recipe("deeplabv3").param_scheduler if args.schedule == "poly" else None
     config.train_cfg.update(max_epochs=args.epochs, val_interval=args.val_interval)
 
