@@ -5,7 +5,6 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from seafec.ops.geometry import Geometry
 
@@ -46,12 +45,12 @@ class Spec(NamedTuple):
         pixels = [height * width] * self.normed + self.cells(height, width) * 2 + [height * width] * len(self.scales)
         return [batch * count for count in pixels]
 
-    def by_name(self, tensors: Sequence[Tensor]) -> dict[str, Any]:
-        """The op's tensors by kind: a list where every scale or norm has one. Their sizes are checked."""
-        places, sizes = _places(self)
-        if [tensor.numel() for tensor in tensors] != sizes:
-            raise RuntimeError("a weight inside the layer was replaced by one of another size")
-        return {name: tensors[place] for name, place in places.items()}
+    def by_name(self, tensors: Sequence[Any]) -> dict[str, Any]:
+        """The op's tensors, or what stands for them, by kind: a list where every scale or norm has one."""
+        return {name: tensors[place] for name, place in _places(self)[0].items()}
+
+    def tensor_sizes(self) -> list[int]:
+        return _places(self)[1]
 
     def parameter_sizes(self) -> dict[str, int]:
         """The op's parameters, in order. A kind that every scale or norm has lies side by side."""

@@ -1,9 +1,10 @@
 """MEFE's loops over pooled maps. A task takes a stripe of one sample at every scale."""
 
+from seafec.ops.cpu.helpers import inline
 from seafec.ops.cpu.launch import kernel
 from seafec.ops.cpu.matmul import add_product
 from seafec.ops.cpu.patches import Grid
-from seafec.ops.cpu.scales import Maps, pooled_map, share, stage_filters
+from seafec.ops.cpu.scales import Maps, pooled_map, reduce_product, stage_filters
 from seafec.ops.cpu.simd import (
     LANES,
     NINE,
@@ -16,8 +17,8 @@ from seafec.ops.cpu.simd import (
     ceil_div,
     clear,
     full,
-    inline,
     load,
+    share,
     stack,
     store,
     total,
@@ -60,20 +61,7 @@ def pool_and_reduce(
         first, count = first + start * columns, (stop - start) * columns
         if count:
             out, cells = clear(reduced + first * maps.pitch, count * maps.pitch), pooled + first * grid.pitch
-            add_product(
-                out,
-                maps.pitch,
-                cells,
-                grid.pitch,
-                count,
-                weights[index],
-                grid.channels,
-                maps.each,
-                grid.channels,
-                1,
-                0,
-                0,
-            )
+            add_product(out, cells, weights[index], count, reduce_product(grid.channels, maps))
 
 
 @kernel

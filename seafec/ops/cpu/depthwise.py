@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from seafec.ops.cpu.helpers import inline
 from seafec.ops.cpu.launch import kernel
 from seafec.ops.cpu.prefetch import LINE, prefetch
 from seafec.ops.cpu.simd import (
@@ -19,7 +20,6 @@ from seafec.ops.cpu.simd import (
     Floats,
     ceil_div,
     full,
-    inline,
     load,
     load_first,
     load_strided,

@@ -4,10 +4,11 @@ A task takes one tile of one sample, and works on a block of channels at a time 
 the tile and a halo of two pixels, with zeros outside the image.
 """
 
+from seafec.ops.cpu.helpers import inline, procedure
 from seafec.ops.cpu.launch import kernel
 from seafec.ops.cpu.matmul import add_product
 from seafec.ops.cpu.norm_kernels import ROWS, normalized
-from seafec.ops.cpu.scales import TILE, Maps, pooled_map, ratios, share, source, stage_filters
+from seafec.ops.cpu.scales import TILE, Maps, mix_product, pooled_map, ratios, source, stage_filters
 from seafec.ops.cpu.simd import (
     LANES,
     NINE,
@@ -20,11 +21,10 @@ from seafec.ops.cpu.simd import (
     clear,
     full,
     heap,
-    inline,
     join,
     load,
-    procedure,
     release,
+    share,
     sigmoid,
     stack,
     stack_integers,
@@ -142,9 +142,7 @@ def mix_edges(
             stage_filters(staged, filters + index * maps.each * 9, block, maps.each, 0)
             _filter(filtered + block, columns * maps.pitch, maps.pitch, edges, staged, rows, columns)
         out, weights = clear(filtered + size, size), mix + index * maps.each * maps.each
-        add_product(
-            out, maps.pitch, filtered, maps.pitch, rows * columns, weights, maps.each, maps.each, maps.each, 1, 0, 0
-        )
+        add_product(out, filtered, weights, rows * columns, mix_product(maps.pitch, maps))
         for row in range(rows):
             target = (
                 mixed + (((sample * maps.height + top + row) * maps.width + left) * maps.scales + index) * maps.pitch
@@ -187,10 +185,10 @@ def enhance_rows(
 
 @kernel
 def enhance(
-    task: int, out: Floats, context: Floats, mixed: Floats, affine: Floats, scales: Integers, maps: Maps
+    task: int, out: Floats, scale: float, context: Floats, mixed: Floats, affine: Floats, scales: Integers, maps: Maps
 ) -> None:
     first, count = task * ROWS, min(ROWS, maps.batch * maps.height * maps.width - task * ROWS)
-    enhance_rows(out + first * maps.scales * maps.pitch, first, count, 1.0, context, mixed, affine, scales, maps)
+    enhance_rows(out + first * maps.scales * maps.pitch, first, count, scale, context, mixed, affine, scales, maps)
 
 
 @kernel

@@ -8,112 +8,122 @@ import torch
 from torch import Tensor
 
 from seafec.ops.cpu import mefe, scarf
-from seafec.ops.cpu.launch import Address
-from seafec.ops.cpu.layout import from_rows, new_map, scratch, to_rows
+from seafec.ops.cpu.call import Call, Statistics, side_by_side
+from seafec.ops.cpu.launch import addresses, kernel, word
+from seafec.ops.cpu.layout import Strides, from_rows, new_map, readable, to_rows
 from seafec.ops.cpu.patches import Grid
+from seafec.ops.cpu.program import NOWHERE, PROGRAMS, Program
 from seafec.ops.cpu.projection import Output, project
-from seafec.ops.cpu.scales import Maps
-from seafec.ops.cpu.simd import padded
+from seafec.ops.cpu.simd import Floats
+from seafec.ops.pages import empty_map
 from seafec.ops.spec import Spec
-
-NOTHING = Address(0)
 
 
 def forward(spec: Spec, channels_last: bool, x: Tensor, tensors: list[Tensor]) -> list[Tensor]:
     if any(spec.shared):
         raise ValueError("SyncBatchNorm shares statistics between GPUs only: use BatchNorm2d on the CPU")
-    grid, maps = _layouts(spec, x.shape)
-    rows, weights = to_rows(x), _weights(spec, tensors)
-    # The norms' weights, biases, means and variances. The branches put a batch's statistics in place of the last two.
-    norms = weights["gamma"] + weights["beta"] + weights["running_mean"] + weights["running_var"]
-    kept = {"norms": torch.cat(norms).view(4, -1) if norms else scratch(4, 0)}
-    scarf_scale, mefe_scale, _ = _blend(spec, weights)
-    columns: tuple[Any, ...] = NOTHING, NOTHING, NOTHING, 0.0, NOTHING
-    features: tuple[Any, ...] = NOTHING, NOTHING, NOTHING, NOTHING, 0.0, [0]
-    if spec.scales:
-        kept |= mefe.forward(spec, grid, maps, rows, weights, kept["norms"])
-        affine = mefe.affine_of(kept, mefe.GATE, maps)
-        features = kept["context"], kept["mixed"], affine, weights["fuse"], mefe_scale, list(spec.scales)
-    if spec.span:
-        kept |= scarf.forward(spec, grid, rows, weights, kept["norms"], scarf_scale)
-        columns = rows, kept["table"], kept["gates"], weights["slope"], weights["project"]
-    y = new_map(grid.batch, spec.outputs, grid.out_height, grid.out_width, channels_last)
-    output = Output.of(grid.batch * grid.pixels, spec.outputs, spec.groups if spec.span else 0, channels_last)
-    project(output.tiles * output.parts, Address(y.data_ptr()), output, grid, grid.taps, *columns, *features, maps)
-    return [y.to(spec.dtype), _statistics(spec, grid, kept["norms"]), *kept.values()]
+    x, strides = readable(x)
+    program, shape, statistics_size, kept_size = _plan_forward(
+        spec, x.shape, strides, channels_last, torch.get_num_threads()
+    )
+    y, statistics, kept = new_map(*shape, channels_last), x.new_zeros(statistics_size), empty_map((kept_size,))
+    _run(program, spec, tensors, [kept, x, y, statistics])
+    return [y.to(spec.dtype), statistics, kept]
 
 
 def backward(
-    spec: Spec, channels_last: bool, x: Tensor, tensors: list[Tensor], kept_list: list[Tensor], upstream: Tensor
+    spec: Spec, channels_last: bool, x: Tensor, tensors: list[Tensor], kept: list[Tensor], upstream: Tensor
 ) -> list[Tensor]:
-    grid, maps = _layouts(spec, x.shape)
-    weights, kept = _weights(spec, tensors), dict(zip(_kept_shapes(spec, x), kept_list, strict=True))
-    sizes = spec.parameter_sizes()
-    flat = torch.empty(sum(sizes.values()), dtype=torch.float32, device="cpu")
-    grads = dict(zip(sizes, flat.split(list(sizes.values())), strict=True))
-    grads["norms"] = flat[len(flat) - 2 * sizes["gamma"] :].view(2, -1)
-    dy, dx = (
-        to_rows(upstream).flatten(0, 2)[:, : spec.outputs],
-        scratch(grid.batch, grid.height, grid.width, grid.pitch),
-    )
-    scarf_scale, mefe_scale, (scarf_slope, mefe_slope) = _blend(spec, weights)
-    d_logit: Any = 0.0
-    if spec.scales:
-        d_logit += mefe_slope * mefe.backward(spec, grid, maps, weights, kept, mefe_scale, dy, dx, grads)
-    else:
-        dx.zero_()
-    if spec.span:
-        d_logit += scarf_slope * scarf.backward(spec, grid, to_rows(x), weights, kept, scarf_scale, dy, dx, grads)
-    grads["logit"].fill_(d_logit)
-    return [from_rows(dx, spec.channels, channels_last).to(x.dtype), flat]
+    dtype, (x, strides), (dy, dy_strides) = x.dtype, readable(x), readable(upstream)
+    program, size = _plan_backward(spec, x.shape, strides, dy_strides, channels_last, torch.get_num_threads())
+    dx, flat = new_map(*x.shape, channels_last), x.new_zeros(size)  # type: ignore[call-arg]
+    _run(program, spec, tensors, [kept[0].contiguous(), x, dy, dx, flat])
+    return [dx.to(dtype), flat]
 
 
 def empty_kept(spec: Spec, x: Tensor, tensors: list[Tensor]) -> list[Tensor]:
-    return [x.new_empty(shape, dtype=torch.float32) for shape in _kept_shapes(spec, x).values()]
+    return [x.new_empty(sum(_kept_sizes(spec, x.shape).values()), dtype=torch.float32)]
 
 
 def weights_dtype(tensors: list[Tensor]) -> torch.dtype:
     return torch.float32
 
 
-def _kept_shapes(spec: Spec, x: Tensor) -> dict[str, tuple[int, ...]]:
-    shapes: dict[str, tuple[int, ...]] = {"norms": (4, sum(spec.norm_widths()))}
-    if spec.scales:
-        shapes |= mefe.kept_shapes(spec, x.shape[0], *map(spec.geometry.output_size, x.shape[2:]))
-    return shapes | (scarf.kept_shapes(spec, x.shape[0], padded(spec.channels)) if spec.span else {})
+def _kept_sizes(spec: Spec, shape: torch.Size) -> dict[str, int]:
+    sizes = mefe.kept_sizes(spec, shape[0], *map(spec.geometry.output_size, shape[2:])) if spec.scales else {}
+    return sizes | (scarf.kept_sizes(spec, shape[0]) if spec.span else {})
 
 
-@lru_cache(1024)
-def _layouts(spec: Spec, shape: torch.Size) -> tuple[Grid, Maps]:
+def _call(spec: Spec, shape: torch.Size, strides: Strides, threads: int) -> Call:
     grid = Grid.of(shape[0], shape[1], shape[2], shape[3], spec.geometry)
-    return grid, mefe.maps_of(spec, grid)
+    return Call(spec, grid, strides, _kept_sizes(spec, shape), threads)
 
 
-def _weights(spec: Spec, tensors: list[Tensor]) -> dict[str, Any]:
-    weights = spec.by_name(
-        [t if t.dtype is torch.float32 and t.is_contiguous() else t.float().contiguous() for t in tensors]
-    )
+@lru_cache(PROGRAMS)
+def _plan_forward(
+    spec: Spec, shape: torch.Size, strides: Strides, channels_last: bool, threads: int
+) -> tuple[Program, tuple[int, int, int, int], int, int]:
+    """The program, the output's shape, and the sizes of the statistics and of what is kept."""
+    call, width = _call(spec, shape, strides, threads), sum(spec.norm_widths())
+    program, grid = call.program, call.grid
+    y, means = program.place(), program.place()
+    statistics = Statistics(means, program.scratch(width), means + width)
+    features: tuple[Any, ...] = *[NOWHERE] * 4, 0.0, [0], mefe.maps_of(spec, grid)
+    columns: tuple[Any, ...] = NOWHERE, NOWHERE, NOWHERE, 0.0, NOWHERE
+    if spec.scales:
+        features = mefe.forward(call, statistics)
     if spec.span:
-        weights["slope"] = weights["slope"].item() + (not spec.normed)
-    return weights
+        columns = scarf.forward(call, statistics)
+    output = Output.of(grid.batch * grid.pixels, spec.outputs, spec.groups if spec.span else 0, channels_last, threads)
+    program.launch(project, output.tiles * output.parts, y, output, grid, grid.taps, *columns, *features)
+    out_shape = grid.batch, spec.outputs, grid.out_height, grid.out_width
+    return program, out_shape, 2 * width, sum(_kept_sizes(spec, shape).values())
 
 
-def _blend(spec: Spec, weights: dict[str, Any]) -> tuple[float, float, tuple[float, float]]:
-    """The weights of SCARF and MEFE, and their derivatives by the logit."""
+@lru_cache(PROGRAMS)
+def _plan_backward(
+    spec: Spec, shape: torch.Size, strides: Strides, dy_strides: Strides, channels_last: bool, threads: int
+) -> tuple[Program, int]:
+    """The program, and the size of the parameters' gradients, which start at zero."""
+    call, sizes = _call(spec, shape, strides, threads), spec.parameter_sizes()
+    program, grid = call.program, call.grid
+    dy = to_rows(program, program.place(), dy_strides, grid.batch, spec.outputs, grid.pixels)
+    out, grads, pixels = program.place(), side_by_side(program.place(), sizes), grid.height * grid.width
+    in_place = channels_last and grid.pitch == grid.channels and spec.scales
+    dx = out if in_place else program.scratch(grid.batch * pixels * grid.pitch, zeroed=not spec.scales)
+    if spec.scales:
+        mefe.backward(call, dy, dx, grads)
+    if spec.span:
+        scarf.backward(call, dy, dx, grads)
+    if "logit" in call.weights:
+        fuse = grads["fuse"], call.weights["fuse"], sizes["fuse"]
+        program.launch(_blend_backward, 1, grads["logit"], *fuse, call.mefe_scale)
+    if not in_place:
+        from_rows(program, out, dx, grid.batch, grid.channels, pixels, channels_last)
+    return program, sum(sizes.values())
+
+
+def _run(program: Program, spec: Spec, tensors: list[Tensor], maps: list[Tensor]) -> None:
+    weights = [t if t.dtype is torch.float32 and t.is_contiguous() else t.float().contiguous() for t in tensors]
+    if [weight.numel() for weight in weights] != spec.tensor_sizes():
+        raise RuntimeError("a weight inside the layer was replaced by one of another size")
+    program.run([*map(word, _numbers(spec, spec.by_name(weights))), *addresses(weights + maps)])
+
+
+def _numbers(spec: Spec, weights: dict[str, Any]) -> tuple[float, float, float]:
+    """The activation's slope, and the weights of SCARF and MEFE."""
+    slope = weights["slope"].item() + (not spec.normed) if spec.span else 0.0
     if "logit" not in weights:
-        return 1.0, 1.0, (0.0, 0.0)
+        return slope, 1.0, 1.0
     start = weights["start"].item()
     alpha, first = (0.5 + 0.5 * math.tanh(logit / 2) for logit in (start + weights["logit"].item(), start))
-    divisor, slope = 1.0 if spec.normed else first, alpha * (1 - alpha)
-    return alpha / divisor, 1 - alpha, (slope / divisor, -slope)
+    return slope, alpha if spec.normed else alpha / first, 1 - alpha
 
 
-def _statistics(spec: Spec, grid: Grid, norms: Tensor) -> Tensor:
-    """The batch means, then the unbiased variances."""
-    if not any(spec.batched):
-        return norms.new_zeros(2 * norms.shape[1])
-    statistics = norms[2:].flatten().clone()
-    variances = statistics[norms.shape[1] :].split(spec.norm_widths())
-    counts = spec.norm_counts(grid.batch, grid.out_height, grid.out_width)
-    torch._foreach_mul_(variances, [count / max(count - 1, 1) for count in counts])
-    return statistics
+@kernel
+def _blend_backward(task: int, d_logit: Floats, d_fuse: Floats, fuse: Floats, size: int, mefe_scale: float) -> None:
+    """`d_logit` arrives as the gradient of the logarithm of SCARF's weight. MEFE's is `fuse` times its own."""
+    d_mefe = 0.0
+    for index in range(size):
+        d_mefe += d_fuse[index] * fuse[index]
+    d_logit[0] = mefe_scale * d_logit[0] - (1 - mefe_scale) * d_mefe

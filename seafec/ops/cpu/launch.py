@@ -14,6 +14,7 @@ import sys
 from array import array
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 from types import FunctionType
 from typing import Any
@@ -26,25 +27,36 @@ from numba.extending import intrinsic
 from torch import Tensor
 
 from seafec.ops.cpu.codegen import FLOATS, I64, LANES, CountType, PointerType, primitive
-from seafec.ops.cpu.simd import Count, procedure
+from seafec.ops.cpu.helpers import procedure
+from seafec.ops.cpu.simd import Count
 
 _HEADER = 2  # a frame starts with the next task and the number of tasks
 
 
-class Address(int):
-    """Where float32 values lie, for a kernel argument that is not a whole contiguous tensor."""
+@dataclass(frozen=True)
+class Input:
+    """An argument that a `Program` fills in when it runs."""
+
+    slot: int
+    offset: int = 0
 
 
-def inside(tensor: Tensor, index: int) -> Address:
-    """The address of a flat index, which costs less than a slice."""
-    return Address(address(tensor) + 4 * index)
+class Number(Input):
+    """A float."""
+
+
+class Place(Input):
+    """Where float32 values lie. Adding to it moves on by so many values."""
+
+    def __add__(self, values: int) -> "Place":
+        return Place(self.slot, self.offset + 4 * values)
 
 
 class kernel:
     """Decorates `body(task, *arguments)`. Calling `(tasks, *arguments)` runs it for every task, in any order.
 
-    Arguments are contiguous float32 tensors or `Address`es (which arrive as `Floats`), ints, floats, `Count`s, named
-    tuples of ints, and lists of tensors, ints or floats (which arrive as pointers).
+    Arguments are contiguous float32 tensors or `Place`s (which arrive as `Floats`), ints, floats or `Number`s,
+    `Count`s, named tuples of ints, and lists of places, ints or floats (which arrive as pointers).
     """
 
     def __init__(self, body: Callable[..., None]) -> None:
@@ -52,58 +64,57 @@ class kernel:
         self.compiled: dict[tuple[Any, ...], Any] = {}
 
     def __call__(self, tasks: int, *arguments: Any) -> None:
-        kinds, frame = _frame(tasks, arguments)
-        function = self.compiled.get(kinds) or self.compiled.setdefault(kinds, _compile(self.body, kinds))
-        start, threads = frame.buffer_info()[0], torch.get_num_threads()
-        if threads == 1 or tasks == 1:
-            function.ctypes(start)
-        elif _openmp is not None:
-            _openmp(function.address, start, threads, 0)
-        else:
-            list(_pool(threads).map(function.ctypes, [start] * threads))
+        function, words = self.bind(tasks, arguments)
+        run(function, array("q", words))
+
+    def bind(self, tasks: int, arguments: tuple[Any, ...]) -> tuple[Any, list[Any]]:
+        """The compiled function, and its frame: a word for each argument. Sequences follow, and their word says where."""
+        kinds, words, tail = [], [0, tasks], []
+        for argument in arguments:
+            if isinstance(argument, list | tuple):
+                kinds.append((_kind(argument[0]),) if isinstance(argument, list) else type(argument))
+                words.append(_HEADER + len(arguments) + len(tail))
+                tail += map(word, argument) if isinstance(argument, list) else argument
+            else:
+                kinds.append(_kind(argument))
+                words.append(word(argument))
+        key = tuple(kinds)
+        return self.compiled.get(key) or self.compiled.setdefault(key, _compile(self.body, key)), words + tail
 
 
-def _frame(tasks: int, arguments: tuple[Any, ...]) -> tuple[tuple[Any, ...], array]:
-    """One word for each argument. Sequences follow, and their word says where."""
-    kinds: list[Any] = []
-    words: list[int] = [0, tasks]
-    tail: list[int] = []
-    for argument in arguments:
-        kind: Any = type(argument)
-        if kind is int or kind is Address:
-            word = argument
-        elif isinstance(argument, Tensor):
-            kind, word = Address, address(argument)
-        elif kind is Count:
-            kind, word = argument.count, 0
-        elif isinstance(argument, float):
-            kind, word = float, _bits(argument)
-        elif kind is bool:
-            kind, word = int, argument
-        else:
-            word = _HEADER + len(arguments) + len(tail)
-            if kind is list:
-                kind = (Address if isinstance(argument[0], Tensor) else type(argument[0]),)
-                argument = map(_CONVERT[kind[0]], argument)
-            tail += argument
-        kinds.append(kind)
-        words.append(word)
-    return tuple(kinds), array("q", words + tail)
+def run(function: Any, frame: array) -> None:
+    start, threads = frame.buffer_info()[0], torch.get_num_threads()
+    if threads == 1 or frame[1] == 1:
+        function.ctypes(start)
+    elif _openmp is not None:
+        _openmp(function.address, start, threads, 0)
+    else:
+        list(_pool(threads).map(function.ctypes, [start] * threads))
 
 
-def address(tensor: Tensor) -> int:
-    if tensor.dtype is not torch.float32 or not tensor.is_cpu or not tensor.is_contiguous():
-        raise RuntimeError(f"a CPU kernel needs contiguous float32, but got {tensor.dtype} on {tensor.device}")
-    if not (start := tensor.data_ptr()) and tensor.numel():
-        raise RuntimeError(f"a CPU kernel cannot read a {type(tensor).__name__} with no memory of its own")
-    return start
+def _kind(argument: Any) -> Any:
+    if isinstance(argument, Tensor | Place):
+        return Place
+    if isinstance(argument, Count):
+        return argument.count
+    return float if isinstance(argument, float | Number) else int
 
 
-def _bits(number: float) -> int:
-    return struct.unpack("q", struct.pack("d", number))[0]
+def word(argument: Any) -> Any:
+    if isinstance(argument, Tensor):
+        if argument.dtype is not torch.float32 or not argument.is_contiguous():
+            raise RuntimeError(f"a CPU kernel needs contiguous float32, but got {argument.dtype}")
+        return addresses([argument])[0]
+    if isinstance(argument, float):
+        return struct.unpack("q", struct.pack("d", argument))[0]
+    return 0 if isinstance(argument, Count) else argument
 
 
-_CONVERT: dict[type, Any] = {Address: address, int: int, float: _bits}
+def addresses(tensors: list[Tensor]) -> list[int]:
+    starts = [tensor.data_ptr() if tensor.is_cpu else 0 for tensor in tensors]
+    if 0 in starts and (bad := [t for t, start in zip(tensors, starts, strict=True) if not start and t.numel()]):
+        raise RuntimeError(f"a CPU kernel cannot read a {type(bad[0]).__name__} with no memory on the CPU")
+    return starts
 
 
 def _numba_type(kind: Any) -> types.Type:
@@ -113,7 +124,7 @@ def _numba_type(kind: Any) -> types.Type:
         return PointerType(_numba_type(kind[0]))
     if issubclass(kind, tuple):
         return types.NamedUniTuple(types.int64, len(kind._fields), kind)
-    return {Address: FLOATS, int: types.int64, float: types.float64}[kind]
+    return {Place: FLOATS, int: types.int64, float: types.float64}[kind]
 
 
 def _unpacker(kinds: tuple[Any, ...]) -> Any:
@@ -168,7 +179,7 @@ def _compile(body: Callable[..., None], kinds: tuple[Any, ...]) -> Any:
 def _sources(name: str) -> bytes:
     """The text of a module, and of each module of this package that it takes a function from."""
     module = sys.modules[name]
-    used = {value.__module__ for value in vars(module).values() if isinstance(value, FunctionType)} - {name}
+    used = {value.__module__ for value in vars(module).values() if isinstance(value, FunctionType | type)} - {name}
     ours = sorted(other for other in used if other.startswith(__package__))
     return Path(inspect.getfile(module)).read_bytes() + b"".join(map(_sources, ours))
 

@@ -1,59 +1,62 @@
-"""Maps as the kernels want them: float32, channels-last, with channels padded to whole registers."""
+"""Maps as the kernels want them: float32 rows, one for each pixel, with channels padded to whole registers."""
 
-import math
+from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from seafec.ops.cpu.launch import Address, kernel
+from seafec.ops.cpu.helpers import inline, procedure
+from seafec.ops.cpu.launch import Place, kernel
+from seafec.ops.cpu.program import Program
 from seafec.ops.cpu.simd import (
     LANES,
     ONE,
     SQUARE,
     Floats,
     ceil_div,
-    inline,
     load,
+    load_first,
     load_square,
     load_strided,
     padded,
-    procedure,
     stack,
     store,
     store_first,
     store_strided,
     transposed,
 )
-from seafec.ops.pages import empty_map
 
 PIXELS = 256  # of a task
-HUGE = 2**20  # floats, from which NumPy asks for huge pages
 
 
-def scratch(*shape: int) -> Tensor:
-    """An uninitialised temporary."""
-    return torch.empty(shape, dtype=torch.float32, device="cpu") if math.prod(shape) < HUGE else empty_map(shape)
+class Strides(NamedTuple):
+    """Of a map in which either the pixels or the channels lie side by side."""
+
+    sample: int
+    channel: int
+    pixel: int
 
 
-def to_rows(x: Tensor) -> Tensor:
-    """(N, C, H, W) in any layout to (N, H, W, padded C)."""
-    x, (batch, channels, height, width) = x.float(), x.shape
-    if x.stride(3) == 1 and x.stride(2) == width and width > 1:
-        rows, tasks = scratch(batch, height, width, padded(channels)), batch * ceil_div(height * width, PIXELS)
-        _from_planes(tasks, rows, Address(x.data_ptr()), x.stride(0), x.stride(1), channels, height * width)
-        return rows
-    rows = x.permute(0, 2, 3, 1)
-    return (F.pad(rows, (0, -channels % LANES)) if channels % LANES else rows).contiguous()
+def readable(x: Tensor) -> tuple[Tensor, Strides]:
+    """(N, C, H, W) in float32. A slice of the channels, in either layout, is not copied."""
+    x = x.float()
+    sample, channel, row, column = x.stride()
+    _, channels, height, width = x.shape
+    if row == width * column and 1 in (channel, column):
+        return x, Strides(sample, channel, column)
+    return x.contiguous(), Strides(channels * height * width, height * width, 1)
 
 
-def from_rows(rows: Tensor, channels: int, channels_last: bool) -> Tensor:
-    """A new (N, channels, H, W) from (N, H, W, padded C)."""
-    batch, height, width, pitch = rows.shape
-    out = new_map(batch, channels, height, width, channels_last)
-    pixels = height * width
-    _to_map(batch * ceil_div(pixels, PIXELS), Address(out.data_ptr()), rows, pitch, channels, pixels, channels_last)
-    return out
+def to_rows(program: Program, x: Place, strides: Strides, batch: int, channels: int, pixels: int) -> Place:
+    if channels % LANES == 0 and strides == (pixels * channels, 1, channels):
+        return x
+    rows = program.scratch(batch * pixels * padded(channels))
+    program.launch(_to_rows, batch * ceil_div(pixels, PIXELS), rows, x, strides, channels, pixels)
+    return rows
+
+
+def from_rows(program: Program, out: Place, rows: Place, batch: int, channels: int, pixels: int, last: bool) -> None:
+    program.launch(_to_map, batch * ceil_div(pixels, PIXELS), out, rows, channels, pixels, last)
 
 
 def new_map(batch: int, channels: int, height: int, width: int, channels_last: bool) -> Tensor:
@@ -74,6 +77,14 @@ def transpose(target: Floats, target_step: int, source: Floats, source_step: int
                 store(edge, transposed(load_square(start, source_step, rows - row, columns - column)))
                 for index in range(min(LANES, columns - column)):
                     store(to + index * target_step, load(edge + index * LANES, ONE))
+
+
+@inline
+def unblock(target: Floats, target_step: int, block: Floats, block_step: int, channels: int, count: int) -> None:
+    """Give each of a block's first `channels` lanes a row of `count` values, one from each register."""
+    for lane in range(min(channels, LANES)):
+        for index in range(count):
+            target[lane * target_step + index] = block[index * block_step + lane]
 
 
 @procedure
@@ -108,25 +119,23 @@ def _stretch(task: int, pixels: int) -> tuple[int, int, int]:
 
 
 @kernel
-def _from_planes(
-    task: int, rows: Floats, x: Floats, sample_step: int, plane_step: int, channels: int, pixels: int
-) -> None:
+def _to_rows(task: int, rows: Floats, x: Floats, strides: Strides, channels: int, pixels: int) -> None:
     sample, first, count = _stretch(task, pixels)
     pitch = padded(channels)
-    for low in range(0, channels, 2 * LANES):  # few enough planes at a time for the prefetcher to follow
-        source = x + sample * sample_step + low * plane_step + first
-        transpose(
-            rows + (sample * pixels + first) * pitch + low,
-            pitch,
-            source,
-            plane_step,
-            min(2 * LANES, channels - low),
-            count,
-        )
+    rows, x = rows + (sample * pixels + first) * pitch, x + sample * strides.sample + first * strides.pixel
+    if strides.channel == 1:
+        for pixel in range(count):
+            for low in range(0, channels, LANES):
+                store(rows + pixel * pitch + low, load_first(x + pixel * strides.pixel + low, channels - low))
+    else:
+        for low in range(0, channels, 2 * LANES):  # few enough planes at a time for the prefetcher to follow
+            transpose(
+                rows + low, pitch, x + low * strides.channel, strides.channel, min(2 * LANES, channels - low), count
+            )
 
 
 @kernel
-def _to_map(task: int, out: Floats, rows: Floats, pitch: int, channels: int, pixels: int, channels_last: int) -> None:
+def _to_map(task: int, out: Floats, rows: Floats, channels: int, pixels: int, channels_last: int) -> None:
     sample, first, count = _stretch(task, pixels)
-    first += sample * pixels
+    first, pitch = first + sample * pixels, padded(channels)
     write_rows(out, rows + first * pitch, pitch, first, count, 0, channels, channels, pixels, channels_last)

@@ -3,32 +3,35 @@
 torch's own would have to be called from Python, on chunks large enough to pay for that, which no longer fit.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from numba.core import types
 
 from seafec.ops.cpu.codegen import I64, CountType, PointerType, VectorsType, broadcast, primitive
+from seafec.ops.cpu.helpers import inline, procedure
 from seafec.ops.cpu.layout import transpose
 from seafec.ops.cpu.prefetch import LINE, prefetch
-from seafec.ops.cpu.simd import (
-    FUSE,
-    LANES,
-    ONE,
-    TWO,
-    Builder,
-    Count,
-    Floats,
-    ceil_div,
-    inline,
-    load,
-    procedure,
-    stack,
-    store,
-)
+from seafec.ops.cpu.simd import FUSE, LANES, ONE, TWO, Builder, Count, Floats, ceil_div, load, stack, store
 
 ROWS = 6  # by two registers of outputs: as many sums as 16 registers have room for
 PANEL = 2 * LANES
 DEPTH = 288  # of a panel of weights, which stays in L1
+
+
+class Product(NamedTuple):
+    """out[r, o] = rows[r] . weights[o], where both vectors come in `pieces` of `depth` values.
+
+    A step is the distance from one row or output to the next, and a gap from one piece to the next.
+    """
+
+    outputs: int
+    depth: int
+    out_step: int
+    row_step: int
+    weight_step: int
+    pieces: int
+    row_gap: int
+    weight_gap: int
 
 
 def _rows(builder: Builder, pointer: Any, step: Any, count: Any) -> list[Any]:
@@ -69,46 +72,48 @@ def add_outer(
 @inline
 def _add_block(
     out: Floats, out_step: int, rows: Floats, row_step: int, count: int, weights: Floats,
-    pieces: int, piece_step: int, depth: int, width: Count,
+    pieces: int, gap: int, depth: int, width: Count,
 ) -> None:  # fmt: skip
-    if depth == piece_step:  # one long loop is faster than many short ones
+    if depth == gap:  # one long loop is faster than many short ones
         pieces, depth = 1, pieces * depth
     sums = load_sums(out, out_step, count, width)
     for piece in range(pieces):
-        for index in range(piece * piece_step, piece * piece_step + depth):
+        for index in range(piece * gap, piece * gap + depth):
             sums = add_outer(rows, row_step, count, index, load(weights, width), sums)
             weights += PANEL
     store_sums(out, out_step, count, sums)
 
 
-@procedure
-def add_product(
-    out: Floats, out_step: int, rows: Floats, row_step: int, count: int,
-    weights: Floats, weight_step: int, outputs: int, depth: int, pieces: int, row_piece: int, weight_piece: int,
+@inline
+def add_block(
+    out: Floats, out_step: int, rows: Floats, row_step: int, count: int, panel: Floats,
+    pieces: int, gap: int, depth: int, outputs: int,
 ) -> None:  # fmt: skip
-    """out[r, o] += rows[r] . weights[o], where both vectors come in `pieces` of `depth` values.
+    """Up to ROWS rows times a panel, which has PANEL weights for each of the rows' values."""
+    if outputs > LANES:
+        _add_block(out, out_step, rows, row_step, count, panel, pieces, gap, depth, TWO)
+    else:
+        _add_block(out, out_step, rows, row_step, count, panel, pieces, gap, depth, ONE)
 
-    `out` needs room for `outputs` rounded up to whole registers.
-    """
-    most, ahead = max(DEPTH // pieces // LANES, 1) * LANES, ceil_div(PANEL, ceil_div(count, ROWS))
-    panel = stack(pieces * most * PANEL)
-    for start in range(0, depth, most):
-        part = min(most, depth - start)
-        for output in range(0, outputs, PANEL):
-            source, left = weights + output * weight_step + start, outputs - output
-            for piece in range(pieces):
+
+@procedure
+def add_product(out: Floats, rows: Floats, weights: Floats, count: int, p: Product) -> None:
+    """`out` needs room for the outputs rounded up to whole registers."""
+    most, ahead = max(DEPTH // p.pieces // LANES, 1) * LANES, ceil_div(PANEL, ceil_div(count, ROWS))
+    panel = stack(p.pieces * most * PANEL)
+    for start in range(0, p.depth, most):
+        part = min(most, p.depth - start)
+        for output in range(0, p.outputs, PANEL):
+            source, left = weights + output * p.weight_step + start, p.outputs - output
+            for piece in range(p.pieces):
                 target = panel + piece * part * PANEL
-                transpose(target, PANEL, source + piece * weight_piece, weight_step, min(PANEL, left), part)
+                transpose(target, PANEL, source + piece * p.weight_gap, p.weight_step, min(PANEL, left), part)
             for row in range(0, count, ROWS):
                 # The next panel's weights lie in short runs far apart, which the hardware does not foresee.
-                for upcoming in range(
-                    PANEL + row // ROWS * ahead, min(PANEL + (row // ROWS + 1) * ahead, 2 * PANEL, left)
-                ):
-                    for piece in range(pieces):
+                soon = PANEL + row // ROWS * ahead
+                for upcoming in range(soon, min(soon + ahead, 2 * PANEL, left)):
+                    for piece in range(p.pieces):
                         for index in range(0, part, LINE):
-                            prefetch(source + upcoming * weight_step + piece * weight_piece + index)
-                sums, values = out + row * out_step + output, rows + row * row_step + start
-                if left > LANES:
-                    _add_block(sums, out_step, values, row_step, count - row, panel, pieces, row_piece, part, TWO)
-                else:
-                    _add_block(sums, out_step, values, row_step, count - row, panel, pieces, row_piece, part, ONE)
+                            prefetch(source + upcoming * p.weight_step + piece * p.weight_gap + index)
+                sums, values = out + row * p.out_step + output, rows + row * p.row_step + start
+                add_block(sums, p.out_step, values, p.row_step, count - row, panel, p.pieces, p.row_gap, part, left)

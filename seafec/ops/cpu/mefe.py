@@ -3,19 +3,18 @@
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
-import torch
-import torch.nn.functional as F
-from torch import Tensor
-
 from seafec.ops.cpu import context_kernels, edge_kernels, norm_kernels
-from seafec.ops.cpu.launch import Address, inside
-from seafec.ops.cpu.layout import scratch
-from seafec.ops.cpu.patches import Grid, from_blocks
-from seafec.ops.cpu.scales import TILE, Maps
+from seafec.ops.cpu.call import Call, Statistics
+from seafec.ops.cpu.launch import Place
+from seafec.ops.cpu.matmul import Product
+from seafec.ops.cpu.matmul_backward import rows_gradient, weights_gradient
+from seafec.ops.cpu.patches import Grid
+from seafec.ops.cpu.program import NOWHERE
+from seafec.ops.cpu.scales import TILE, Maps, fuse_product, mix_product, reduce_product
 from seafec.ops.cpu.simd import LANES, ceil_div, padded
+from seafec.ops.cpu.sums import add_up_filters
 from seafec.ops.spec import Spec
 
-Named = dict[str, Any]
 REDUCE, SPREAD, GATE = range(3)  # the stages that end in a norm
 _POOLED = "reduced", "hidden", "spread", "context"
 
@@ -27,139 +26,184 @@ def maps_of(spec: Spec, grid: Grid) -> Maps:
     )
 
 
-def kept_shapes(spec: Spec, batch: int, height: int, width: int) -> dict[str, tuple[int, ...]]:
+def kept_sizes(spec: Spec, batch: int, height: int, width: int) -> dict[str, int]:
     cells, pitch = batch * sum(spec.cells(height, width)), padded(spec.each)
     return {
-        "affine": (3, 4, len(spec.scales) * pitch),
-        "pooled": (cells, padded(spec.channels)),
-        **dict.fromkeys(_POOLED, (cells, pitch)),
-        "mixed": (batch * height * width, len(spec.scales) * pitch),
+        "mixed": batch * height * width * len(spec.scales) * pitch,
+        "pooled": cells * padded(spec.channels),
+        **dict.fromkeys(_POOLED, cells * pitch),
+        "affine": 3 * 4 * len(spec.scales) * pitch,
     }
 
 
-def affine_of(kept: Named, stage: int, maps: Maps, index: int = 0) -> Address:
-    return inside(kept["affine"], (4 * stage * maps.scales + index) * maps.pitch)
-
-
-def forward(spec: Spec, grid: Grid, maps: Maps, x: Tensor, weights: Named, norms: Tensor) -> Named:
-    """What the projection and the backward pass need. A batch's statistics go into `norms`."""
-    kept = {name: scratch(*shape) for name, shape in kept_shapes(spec, maps.batch, maps.height, maps.width).items()}
+def forward(call: Call, statistics: Statistics) -> tuple[Any, ...]:
+    """Returns MEFE's arguments to `project`."""
+    launch, kept, weights, maps = call.program.launch, call.kept, call.weights, maps_of(call.spec, call.grid)
     reduced, hidden, spread, context = (kept[name] for name in _POOLED)
-    scales, stripes, first = (
-        list(spec.scales),
-        maps.batch * maps.tiles_down,
-        norms.shape[1] - 3 * maps.scales * maps.each,
-    )
-    fold = kept["affine"], inside(norms, first), norms.shape[1], list(spec.eps[spec.normed :])
+    scales, stripes, batched = list(call.spec.scales), maps.batch * maps.tiles_down, any(call.spec.batched)
 
-    def settle_norms(stage: int, rows: Tensor) -> None:
-        for norm in _norms(spec, maps, stage) if any(spec.batched) else ():
+    def settle_norms(stage: int, rows: Place) -> Place:
+        """Returns the stage's table."""
+        for norm in _norms(call, maps, stage):
             if norm.batched:
-                _write_statistics(norms, norm, rows[norm.rows], maps)
-                norm_kernels.fold(1, *fold, 1, stage, maps)
+                _write_statistics(call, maps, norm, rows, statistics.at(norm.first_channel))
+        if batched or stage == REDUCE:
+            _fold(call, maps, range(stage, stage + 1) if batched else range(3), statistics)
+        return _affine(call, maps, stage)
 
-    norm_kernels.fold(1, *fold, 3, 0, maps)
-    context_kernels.pool_and_reduce(stripes, reduced, kept["pooled"], x, weights["reduce"], scales, grid, maps)
-    settle_norms(REDUCE, reduced)
-    norm_kernels.rectify(stripes, hidden, reduced, affine_of(kept, REDUCE, maps), scales, maps)
-    context_kernels.spread(stripes, spread, hidden, weights["spread"], False, hidden, hidden, scales, maps)
-    settle_norms(SPREAD, spread)
-    norm_kernels.rectify(stripes, context, spread, affine_of(kept, SPREAD, maps), scales, maps)
-    edge_kernels.mix_edges(
-        stripes * maps.tiles_across, kept["mixed"], context, weights["edge"], weights["mix"], scales, maps
+    launch(
+        context_kernels.pool_and_reduce,
+        stripes,
+        reduced,
+        kept["pooled"],
+        call.x,
+        weights["reduce"],
+        scales,
+        call.grid,
+        maps,
     )
-    settle_norms(GATE, kept["mixed"])
-    return kept
-
-
-def backward(
-    spec: Spec, grid: Grid, maps: Maps, weights: Named, kept: Named, scale: float, dy: Tensor, dx: Tensor, grads: Named
-) -> Tensor:
-    """Write `dx`, fill `grads`, and return the gradient of `scale`."""
-    scales, stripes, each = list(spec.scales), maps.batch * maps.tiles_down, maps.each
-    context, mixed, tiles = kept["context"], kept["mixed"], stripes * maps.tiles_across
-    d_features, work, d_filtered, filtered = (scratch(*mixed.shape) for _ in range(4))
-
-    fuse = weights["fuse"].view(-1, maps.scales, each)
-    edge_kernels.enhance(
-        ceil_div(len(mixed), norm_kernels.ROWS), work, context, mixed, affine_of(kept, GATE, maps), scales, maps
+    launch(norm_kernels.rectify, stripes, hidden, reduced, settle_norms(REDUCE, reduced), scales, maps)
+    launch(context_kernels.spread, stripes, spread, hidden, weights["spread"], False, NOWHERE, NOWHERE, scales, maps)
+    launch(norm_kernels.rectify, stripes, context, spread, settle_norms(SPREAD, spread), scales, maps)
+    launch(
+        edge_kernels.mix_edges,
+        stripes * maps.tiles_across,
+        kept["mixed"],
+        context,
+        weights["edge"],
+        weights["mix"],
+        scales,
+        maps,
     )
-    d_fuse = (dy.T @ work).view(-1, maps.scales, maps.pitch)[:, :, :each]
-    torch.mul(d_fuse, scale, out=grads["fuse"].view(fuse.shape))
-    torch.mm(dy, F.pad(fuse * scale, (0, maps.pitch - each)).flatten(1), out=d_features)
+    return context, kept["mixed"], settle_norms(GATE, kept["mixed"]), weights["fuse"], call.mefe_scale, scales, maps
 
-    _norms_backward(spec, maps, GATE, kept, mixed, d_features, work, grads)
-    d_mixed, mix = work.chunk(maps.scales, 1), F.pad(weights["mix"].view(-1, each, each), (0, maps.pitch - each) * 2)
-    for rows, weight, out in zip(d_mixed, mix, d_filtered.chunk(maps.scales, 1), strict=True):
-        torch.mm(rows, weight, out=out)
-    sums = scratch(tiles, maps.scales, maps.pitch // LANES, 9, LANES)
-    edge_kernels.edges_backward(tiles, d_features, filtered, sums, d_filtered, context, weights["edge"], scales, maps)
-    grads["edge"].view(-1, each, 9).copy_(from_blocks(sums.sum(0), each))
-    for rows, inputs, out in zip(
-        d_mixed, filtered.chunk(maps.scales, 1), grads["mix"].view(-1, each, each), strict=True
-    ):
-        out.copy_((rows.T @ inputs)[:each, :each])
 
-    d_spread, d_reduced, sums = scratch(*context.shape), scratch(*context.shape), sums[:stripes]
-    edge_kernels.upsample_backward(stripes, d_spread, d_features, scales, maps)
-    _norms_backward(spec, maps, SPREAD, kept, kept["spread"], d_spread, d_spread, grads)
-    context_kernels.spread(stripes, d_reduced, d_spread, weights["spread"], True, kept["hidden"], sums, scales, maps)
-    grads["spread"].view(-1, each, 9).copy_(from_blocks(sums.sum(0), each).flip(2))
-    _norms_backward(spec, maps, REDUCE, kept, kept["reduced"], d_reduced, d_reduced, grads)
-    d_pooled, d_reduce = scratch(*kept["pooled"].shape), grads["reduce"].view(-1, each, grid.channels)
-    for norm, weight, out in zip(_norms(spec, maps, REDUCE), weights["reduce"], d_reduce, strict=True):
-        rows = d_reduced[norm.rows, :each]
-        torch.mm(rows.T, kept["pooled"][norm.rows, : grid.channels], out=out)
-        torch.mm(rows, F.pad(weight.flatten(1), (0, grid.pitch - grid.channels)), out=d_pooled[norm.rows])
-    context_kernels.pool_backward(grid.batch * grid.height, dx, d_pooled, scales, grid, maps)
-    return (d_fuse * fuse).sum()
+def backward(call: Call, dy: Place, dx: Place, grads: dict[str, Place]) -> None:
+    """Write `dx`, and fill `grads`."""
+    maps = maps_of(call.spec, call.grid)
+    _contexts_backward(call, maps, _edges_backward(call, maps, dy, grads), dx, grads)
+
+
+def _edges_backward(call: Call, maps: Maps, dy: Place, grads: dict[str, Place]) -> Place:
+    """Returns the gradient of the upsampled contexts."""
+    program, kept, weights, scales = call.program, call.kept, call.weights, list(call.spec.scales)
+    pixels, width, tiles = (
+        maps.batch * call.grid.pixels,
+        maps.scales * maps.pitch,
+        maps.batch * maps.tiles_down * maps.tiles_across,
+    )
+    features, d_features, d_mixed, d_filtered, filtered = (program.scratch(pixels * width) for _ in range(5))
+    fuse, mix = fuse_product(call.spec.outputs, padded(call.spec.outputs), maps), mix_product(width, maps)
+
+    sources = call.mefe_scale, kept["context"], kept["mixed"], _affine(call, maps, GATE), scales, maps
+    program.launch(edge_kernels.enhance, ceil_div(pixels, norm_kernels.ROWS), features, *sources)
+    weights_gradient(program, grads["fuse"], dy, features, pixels, fuse)
+    rows_gradient(program, d_features, dy, weights["fuse"], pixels, fuse, call.mefe_scale)
+    _norms_backward(call, maps, GATE, kept["mixed"], d_features, d_mixed, grads)
+    for index in range(maps.scales):
+        at = index * maps.pitch
+        rows_gradient(program, d_filtered + at, d_mixed + at, weights["mix"] + index * maps.each**2, pixels, mix)
+    sums, sources = program.scratch(tiles * width * 9), (d_filtered, kept["context"], weights["edge"], scales, maps)
+    program.launch(edge_kernels.edges_backward, tiles, d_features, filtered, sums, *sources)
+    _add_up_filters(call, maps, grads["edge"], sums, tiles, flip=False)
+    for index in range(maps.scales):
+        at = index * maps.pitch
+        weights_gradient(program, grads["mix"] + index * maps.each**2, d_mixed + at, filtered + at, pixels, mix)
+    return d_features
+
+
+def _contexts_backward(call: Call, maps: Maps, d_features: Place, dx: Place, grads: dict[str, Place]) -> None:
+    program, kept, weights, grid = call.program, call.kept, call.weights, call.grid
+    scales, stripes = list(call.spec.scales), maps.batch * maps.tiles_down
+    cells = maps.batch * sum(call.spec.cells(maps.height, maps.width))
+    d_spread, d_reduced, d_pooled = (program.scratch(cells * pitch) for pitch in (maps.pitch, maps.pitch, grid.pitch))
+    sums = program.scratch(stripes * maps.scales * maps.pitch * 9)
+
+    program.launch(edge_kernels.upsample_backward, stripes, d_spread, d_features, scales, maps)
+    _norms_backward(call, maps, SPREAD, kept["spread"], d_spread, d_spread, grads)
+    program.launch(
+        context_kernels.spread,
+        stripes,
+        d_reduced,
+        d_spread,
+        weights["spread"],
+        True,
+        kept["hidden"],
+        sums,
+        scales,
+        maps,
+    )
+    _add_up_filters(call, maps, grads["spread"], sums, stripes, flip=True)
+    _norms_backward(call, maps, REDUCE, kept["reduced"], d_reduced, d_reduced, grads)
+    product: Product = reduce_product(grid.channels, maps)
+    for norm, weight in zip(_norms(call, maps, REDUCE), weights["reduce"], strict=True):
+        d_rows, at = d_reduced + norm.first_row * maps.pitch, norm.first_row * grid.pitch
+        d_weight = grads["reduce"] + norm.scale * maps.each * grid.channels
+        weights_gradient(program, d_weight, d_rows, kept["pooled"] + at, norm.rows, product)
+        rows_gradient(program, d_pooled + at, d_rows, weight, norm.rows, product)
+    program.launch(context_kernels.pool_backward, grid.batch * grid.height, dx, d_pooled, scales, grid, maps)
+
+
+def _add_up_filters(call: Call, maps: Maps, out: Place, sums: Place, parts: int, flip: bool) -> None:
+    for index in range(maps.scales):
+        places, step = (out + index * maps.each * 9, sums + index * maps.pitch * 9), maps.scales * maps.pitch * 9
+        call.program.launch(add_up_filters, maps.pitch // LANES, *places, parts, step, maps.each, flip)
 
 
 class _Norm(NamedTuple):
     scale: int  # the index of its first
     scales: int
-    rows: slice
+    first_row: int
+    rows: int
     first_channel: int  # among those of all the layer's norms
     batched: bool
+    index: int  # type: ignore[assignment]  # among the layer's norms
 
 
-def _norms(spec: Spec, maps: Maps, stage: int) -> list[_Norm]:
-    entry = stage * maps.scales
-    first, batched = (
-        spec.normed * spec.channels * spec.geometry.taps + entry * maps.each,
-        spec.batched[spec.normed + entry :],
-    )
+def _norms(call: Call, maps: Maps, stage: int) -> list[_Norm]:
+    spec = call.spec
+    index = spec.normed + stage * maps.scales
+    first, batched = sum(spec.norm_widths()[:index]), spec.batched[index:]
     if stage == GATE:
-        return [_Norm(0, maps.scales, slice(None), first, batched[0])]
+        return [_Norm(0, maps.scales, 0, maps.batch * call.grid.pixels, first, batched[0], index)]
     bounds = pairwise(accumulate((maps.batch * cells for cells in spec.cells(maps.height, maps.width)), initial=0))
     return [
-        _Norm(index, 1, slice(*rows), first + index * maps.each, batched[index]) for index, rows in enumerate(bounds)
+        _Norm(scale, 1, start, stop - start, first + scale * maps.each, batched[scale], index + scale)
+        for scale, (start, stop) in enumerate(bounds)
     ]
 
 
-def _write_statistics(norms: Tensor, norm: _Norm, rows: Tensor, maps: Maps) -> None:
-    count, pitch = rows.shape
-    sums = scratch(ceil_div(count, norm_kernels.ROWS), 2, pitch)
-    norm_kernels.sum_deviations(sums.shape[0], sums, rows, count, pitch)
-    means, variances = (inside(norms, row * norms.shape[1] + norm.first_channel) for row in (2, 3))
-    norm_kernels.finish_statistics(1, means, variances, sums, count, pitch, maps.each, norm.scales)
+def _affine(call: Call, maps: Maps, stage: int) -> Place:
+    return call.kept["affine"] + 4 * stage * maps.scales * maps.pitch
+
+
+def _write_statistics(call: Call, maps: Maps, norm: _Norm, rows: Place, statistics: Statistics) -> None:
+    pitch, tasks = norm.scales * maps.pitch, ceil_div(norm.rows, norm_kernels.ROWS)
+    sums = call.program.scratch(tasks * 2 * pitch)
+    call.program.launch(norm_kernels.sum_deviations, tasks, sums, rows + norm.first_row * pitch, norm.rows, pitch)
+    call.program.launch(norm_kernels.finish_statistics, norm.scales, *statistics, sums, norm.rows, pitch, maps)
+
+
+def _fold(call: Call, maps: Maps, stages: range, statistics: Statistics) -> None:
+    places, eps = [], []
+    for norm in (norm for stage in stages for norm in _norms(call, maps, stage)):
+        tensors = call.norm(norm.index, statistics.at(norm.first_channel))
+        places += [place + scale * maps.each for scale in range(norm.scales) for place in tensors]
+        eps += [call.spec.eps[norm.index]] * norm.scales
+    call.program.launch(norm_kernels.fold, 1, _affine(call, maps, stages.start), places, eps, len(stages), maps)
 
 
 def _norms_backward(
-    spec: Spec, maps: Maps, stage: int, kept: Named, inputs: Tensor, upstream: Tensor, out: Tensor, grads: Named
+    call: Call, maps: Maps, stage: int, inputs: Place, upstream: Place, out: Place, grads: dict[str, Place]
 ) -> None:
     """Take `upstream` back through a stage's activation and norms, into `out`."""
-    for norm in _norms(spec, maps, stage):
-        rows = inputs[norm.rows]
-        count, pitch = rows.shape
-        affine = affine_of(kept, stage, maps, norm.scale), maps.scales * maps.pitch
-        given, tasks = (
-            (rows, upstream[norm.rows], *affine, count, pitch, stage == GATE),
-            ceil_div(count, norm_kernels.ROWS),
-        )
-        sums = scratch(tasks, 2, pitch)
-        norm_kernels.sum_gradients(tasks, sums, *given)
-        totals = sums.sum(0)
-        norm_kernels.input_gradients(tasks, out[norm.rows], totals, norm.batched / count, *given)
-        target = grads["norms"].narrow(1, norm.first_channel, norm.scales * maps.each).unflatten(1, (norm.scales, -1))
-        target.copy_(totals.view(2, norm.scales, -1)[:, :, : maps.each])
+    program = call.program
+    for norm in _norms(call, maps, stage):
+        pitch, tasks = norm.scales * maps.pitch, ceil_div(norm.rows, norm_kernels.ROWS)
+        at, affine = norm.first_row * pitch, _affine(call, maps, stage) + norm.scale * maps.pitch
+        given = inputs + at, upstream + at, affine, maps.scales * maps.pitch, norm.rows, pitch, stage == GATE
+        sums, totals = program.scratch(tasks * 2 * pitch), program.scratch(2 * pitch)
+        targets = grads["gamma"] + norm.first_channel, grads["beta"] + norm.first_channel
+        program.launch(norm_kernels.sum_gradients, tasks, sums, *given)
+        program.launch(norm_kernels.finish_gradients, norm.scales, *targets, totals, sums, tasks, pitch, maps)
+        program.launch(norm_kernels.input_gradients, tasks, out + at, totals, norm.batched / norm.rows, *given)

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from seafec.ops.cpu.helpers import inline
 from seafec.ops.cpu.launch import kernel
 from seafec.ops.cpu.simd import (
     LANES,
@@ -12,7 +13,6 @@ from seafec.ops.cpu.simd import (
     Vectors,
     ceil_div,
     full,
-    inline,
     load_first,
     sqrt,
     store_first,

@@ -3,44 +3,47 @@
 An `affine` table has, for each of three stages, the rows GAIN, SHIFT, MEAN and INVERSE, each (scales, pitch).
 """
 
+from seafec.ops.cpu.helpers import inline
 from seafec.ops.cpu.launch import kernel
-from seafec.ops.cpu.scales import Maps, pooled_map, share
+from seafec.ops.cpu.scales import Maps, pooled_map
 from seafec.ops.cpu.simd import (
     LANES,
     ONE,
     Floats,
     Integers,
+    Pointers,
     Vectors,
     full,
-    inline,
     load,
     load_first,
     maximum,
+    share,
     sigmoid,
     sqrt,
     store,
+    store_first,
     where_positive,
 )
+from seafec.ops.cpu.sums import sum_of_parts
 
 GAIN, SHIFT, MEAN, INVERSE = range(4)
 ROWS = 256  # of a task
 
 
 @kernel
-def fold(
-    task: int, affine: Floats, norms: Floats, norms_step: int, eps: Floats, stages: int, first_stage: int, maps: Maps
-) -> None:
-    """Fill the table from the norms' weights, biases, means and variances, which lie `norms_step` apart."""
+def fold(task: int, affine: Floats, norms: Pointers, eps: Floats, stages: int, maps: Maps) -> None:
+    """Fill the table from each stage's and scale's weight, bias, mean and variance."""
     width = maps.scales * maps.pitch
-    for entry in range(first_stage * maps.scales, (first_stage + stages) * maps.scales):
+    for entry in range(stages * maps.scales):
         stage, index = divmod(entry, maps.scales)
         for block in range(0, maps.each, LANES):
-            values, count = norms + entry * maps.each + block, maps.each - block
-            mean = load_first(values + 2 * norms_step, count)
-            inverse = 1.0 / sqrt(load_first(values + 3 * norms_step, count) + max(eps[entry], 1e-37))
-            gain, target = load_first(values, count) * inverse, affine + 4 * stage * width + index * maps.pitch + block
+            norm, count = norms + 4 * entry, maps.each - block
+            mean = load_first(norm[2] + block, count)
+            inverse = 1.0 / sqrt(load_first(norm[3] + block, count) + max(eps[entry], 1e-37))
+            gain = load_first(norm[0] + block, count) * inverse
+            target = affine + 4 * stage * width + index * maps.pitch + block
             store(target + GAIN * width, gain)
-            store(target + SHIFT * width, load_first(values + norms_step, count) - mean * gain)
+            store(target + SHIFT * width, load_first(norm[1] + block, count) - mean * gain)
             store(target + MEAN * width, mean)
             store(target + INVERSE * width, inverse)
 
@@ -81,11 +84,11 @@ def sum_deviations(task: int, sums: Floats, rows: Floats, count: int, pitch: int
 
 @kernel
 def finish_statistics(
-    task: int, means: Floats, variances: Floats, sums: Floats, count: int, pitch: int, each: int, groups: int
+    task: int, means: Floats, variances: Floats, unbiased: Floats, sums: Floats, count: int, pitch: int, maps: Maps
 ) -> None:
-    """Combine the tasks' sums in double precision, and drop the padding after each group of channels."""
-    for channel in range(groups * each):
-        column = sums + channel // each * (pitch // groups) + channel % each
+    """Combine one scale's sums in double precision."""
+    for channel in range(task * maps.each, (task + 1) * maps.each):
+        column = sums + task * (maps.pitch - maps.each) + channel
         mean, squares = 0.0, 0.0
         for start in range(0, count, ROWS):
             mean += column[2 * (start // ROWS) * pitch] / count
@@ -93,6 +96,7 @@ def finish_statistics(
             size, at = min(ROWS, count - start), 2 * (start // ROWS) * pitch
             squares += column[at + pitch] + size * (column[at] / size - mean) ** 2
         means[channel], variances[channel] = mean, squares / count
+        unbiased[channel] = squares / max(count - 1, 1)
 
 
 @inline
@@ -122,6 +126,19 @@ def sum_gradients(
             d_weight, d_bias = d_weight + grad * standard, d_bias + grad
         store(sums + 2 * task * pitch + block, d_weight)
         store(sums + (2 * task + 1) * pitch + block, d_bias)
+
+
+@kernel
+def finish_gradients(
+    task: int, d_weight: Floats, d_bias: Floats, totals: Floats, sums: Floats, parts: int, pitch: int, maps: Maps
+) -> None:
+    """Add up one scale's sums, for `input_gradients` and for the parameters."""
+    for row in range(2):
+        for block in range(0, maps.pitch, LANES):
+            at = row * pitch + task * maps.pitch + block
+            summed = sum_of_parts(sums + at, parts, 2 * pitch, LANES)
+            store(totals + at, summed)
+            store_first((d_bias if row else d_weight) + task * maps.each + block, summed, maps.each - block)
 
 
 @kernel

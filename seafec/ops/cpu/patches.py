@@ -5,16 +5,12 @@ one band of one sample's output pixels, and one slab of channels, as its task.
 """
 
 import math
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import torch
 from numba.core import cgutils, types
-from torch import Tensor
 
 from seafec.ops.cpu.codegen import I64, CountType, PointerType, VectorsType, primitive
-from seafec.ops.cpu.launch import kernel
-from seafec.ops.cpu.prefetch import prefetch
+from seafec.ops.cpu.helpers import inline
 from seafec.ops.cpu.simd import (
     FUSE,
     LANES,
@@ -27,18 +23,16 @@ from seafec.ops.cpu.simd import (
     accumulate,
     ceil_div,
     full,
-    inline,
     load,
     padded,
-    stack_pointers,
 )
 from seafec.ops.geometry import Geometry
 
 SLAB = 64  # channels whose weights fit in L1 together
 BAND = 192  # pixels over which a task's set-up and partial sums are spread
-RUN = 8  # pixels whose taps are located at a time
+RUN = 16  # pixels whose outer products are summed in registers
 SUMS = 13  # that fit in the registers beside their operands
-CHUNK = 2**20  # floats of columns, which should still be in cache when torch's matrix product reads them
+CHUNK = 2**20  # floats that one backward pass hands to the next, which should still be in cache
 
 
 class Grid(NamedTuple):
@@ -70,24 +64,14 @@ class Grid(NamedTuple):
     def taps(self) -> Count:
         return Count(self.size * self.size)
 
-    def tasks(self, samples: int) -> int:
-        return samples * self.bands * self.slabs
+    @property
+    def tasks(self) -> int:
+        return self.batch * self.bands * self.slabs
 
-    def chunks(self, samples: range) -> Iterator[tuple[range, slice]]:
-        """Cut `samples` into ranges of bands, with the pixels of each."""
-        for bands in _split(range(samples.start * self.bands, samples.stop * self.bands), self._chunk() // self.band):
-            yield bands, slice(self._first_pixel(bands.start), self._first_pixel(bands.stop))
-
-    def sample_groups(self) -> list[range]:
-        """Whole samples, as many at a time as fill a chunk."""
-        return _split(range(self.batch), self._chunk() // self.pixels)
-
-    def _chunk(self) -> int:
-        # A matrix product packs its weights on every call, which takes a few hundred pixels to pay for.
-        return max(CHUNK // (len(self.taps) * self.pitch), 512, BAND * torch.get_num_threads() // self.slabs)
-
-    def _first_pixel(self, band: int) -> int:
-        return band // self.bands * self.pixels + band % self.bands * self.band
+    def sample_groups(self, threads: int) -> list[range]:
+        """Whole samples, as many at a time as fill a chunk, and as give each thread a few tiles."""
+        pixels = max(CHUNK // (len(self.taps) * self.pitch), 512, BAND * threads // self.slabs)
+        return _split(range(self.batch), pixels // self.pixels)
 
 
 def _split(items: range, most: int) -> list[range]:
@@ -96,21 +80,16 @@ def _split(items: range, most: int) -> list[range]:
     return [items[start : start + step] for start in range(0, len(items), step)]
 
 
-def from_blocks(tensor: Tensor, channels: int) -> Tensor:
-    """(blocks, n, LANES), in which a block of channels has n registers in a row, to (channels, n)."""
-    return tensor.mT.flatten(-3, -2)[..., :channels, :]
-
-
 @inline
-def task_region(task: int, first_band: int, grid: Grid) -> tuple[int, int, int, int, int, int]:
-    """A task's band, its sample, its range of the batch's pixels, and its range of channels."""
+def task_region(task: int, grid: Grid) -> tuple[int, int, int, int, int]:
+    """A task's band, its range of the batch's pixels, and its range of channels."""
     band, slab = divmod(task, grid.slabs)
-    sample, index = divmod(first_band + band, grid.bands)
+    sample, index = divmod(band, grid.bands)
     start, stop = (
         sample * grid.pixels + index * grid.band,
         sample * grid.pixels + min((index + 1) * grid.band, grid.pixels),
     )
-    return first_band + band, sample, start, stop, slab * SLAB, min((slab + 1) * SLAB, grid.pitch)
+    return band, start, stop, slab * SLAB, min((slab + 1) * SLAB, grid.pitch)
 
 
 @inline
@@ -171,23 +150,7 @@ def add_outer_products(sums: Floats, left: Floats, right: Floats, count: int, ta
         accumulate(sums + tap * row, products)
 
 
-@kernel
-def add_patches(task: int, dx: Floats, columns: Floats, grid: Grid, first_sample: int) -> None:
-    """Add to one row of `dx` the entries of `columns` that stand for its pixels."""
-    sample, y = divmod(task, grid.height)
-    lines, rows, width = stack_pointers(grid.size), 0, grid.size * grid.size * grid.pitch
-    for i in range(grid.size):
-        row, off = divmod(y + grid.padding - i * grid.dilation, grid.stride)
-        if off == 0 and 0 <= row < grid.out_height:
-            lines[rows] = columns + (sample * grid.pixels + row * grid.out_width) * width + i * grid.size * grid.pitch
-            rows += 1
-    dx += (first_sample * grid.height + task) * grid.width * grid.pitch
-    for i in range(rows):
-        for column in range(grid.out_width):
-            for j in range(grid.size):
-                at = column * grid.stride - grid.padding + j * grid.dilation
-                if 0 <= at < grid.width:
-                    source = lines[i] + column * width + j * grid.pitch
-                    for channel in range(0, grid.pitch, LANES):
-                        prefetch(source + RUN * width + channel)
-                        accumulate(dx + at * grid.pitch + channel, load(source + channel, ONE))
+@primitive(PointerType, types.Integer, VectorsType, returns=types.none)
+def add_to_patch(builder: Builder, patch: Any, lane: Any, registers: list[Any]) -> None:
+    for tap, register in enumerate(registers):
+        accumulate(builder, builder.gep(builder.load(builder.gep(patch, [I64(tap)])), [lane]), [register])

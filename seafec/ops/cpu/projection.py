@@ -5,15 +5,14 @@ Neither is ever written out. A tile is made, multiplied and dropped while it is 
 
 from typing import NamedTuple
 
-import torch
-
 from seafec.ops.cpu.edge_kernels import enhance_rows
+from seafec.ops.cpu.helpers import inline
 from seafec.ops.cpu.launch import kernel
 from seafec.ops.cpu.layout import write_rows
-from seafec.ops.cpu.matmul import PANEL, ROWS, add_product
+from seafec.ops.cpu.matmul import PANEL, ROWS, Product, add_product
 from seafec.ops.cpu.patches import Grid, locate
-from seafec.ops.cpu.scales import Maps
-from seafec.ops.cpu.scarf_kernels import block_of, features_and_attention
+from seafec.ops.cpu.scales import Maps, fuse_product
+from seafec.ops.cpu.scarf_kernels import features_and_attention, group_part
 from seafec.ops.cpu.simd import (
     LANES,
     Count,
@@ -23,7 +22,6 @@ from seafec.ops.cpu.simd import (
     ceil_div,
     clear,
     heap,
-    inline,
     load,
     padded,
     release,
@@ -31,6 +29,7 @@ from seafec.ops.cpu.simd import (
     stack_pointers,
     store_strided,
 )
+from seafec.ops.cpu.tables import block_of
 
 TILE = 216  # pixels, over which the packing of the weights is spread
 SLAB = 32  # channels whose columns are made at a time
@@ -46,8 +45,8 @@ class Output(NamedTuple):
     parts: int
 
     @staticmethod
-    def of(pixels: int, channels: int, groups: int, channels_last: bool) -> "Output":
-        threads, tiles, parts = torch.get_num_threads(), ceil_div(pixels, TILE), 1
+    def of(pixels: int, channels: int, groups: int, channels_last: bool, threads: int) -> "Output":
+        tiles, parts = ceil_div(pixels, TILE), 1
         if tiles >= threads or channels < 8 * PANEL:
             tiles = ceil_div(tiles, threads) * threads
         else:  # few pixels and many weights: threads share out the weights, and each makes all the columns
@@ -92,19 +91,15 @@ def project(
                 target = columns + (channel - start)
                 _fill_columns(target, slab, table, channel, first, count, weights, gates, slope, grid, taps)
             for group in range(start // inputs, (stop - 1) // inputs + 1):
-                channel, row = max(start, group * inputs), max(low, group * outputs)
-                depth, rows = min(stop, (group + 1) * inputs) - channel, min(high, (group + 1) * outputs) - row
-                add_product(
-                    sums + (row - low), pitch, columns + (channel - start), len(taps) * slab, count,
-                    projection + (row * len(taps) - group) * inputs + channel, len(taps) * inputs, rows,
-                    depth, len(taps), slab, inputs,
-                )  # fmt: skip
+                (channel, depth), (row, rows) = (
+                    group_part(group, start, stop, inputs),
+                    group_part(group, low, high, outputs),
+                )
+                shape = Product(rows, depth, pitch, len(taps) * slab, len(taps) * inputs, len(taps), slab, inputs)
+                factors = columns + (channel - start), projection + (row * len(taps) - group) * inputs + channel
+                add_product(sums + (row - low), factors[0], factors[1], count, shape)
     if maps.scales:
         enhance_rows(columns, first, count, fuse_scale, context, mixed, affine, scales, maps)
-        add_product(
-            sums, pitch, columns, width, count,
-            fuse + low * maps.scales * maps.each, maps.scales * maps.each, high - low,
-            maps.each, maps.scales, maps.pitch, maps.each,
-        )  # fmt: skip
+        add_product(sums, columns, fuse + low * maps.scales * maps.each, count, fuse_product(high - low, pitch, maps))
     write_rows(y, sums, pitch, first, count, low, high, output.channels, grid.pixels, output.channels_last)
     release(sums)

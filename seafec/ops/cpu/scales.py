@@ -6,8 +6,10 @@ output's size is (pixels, scales, pitch).
 
 from typing import NamedTuple
 
+from seafec.ops.cpu.helpers import inline
 from seafec.ops.cpu.layout import transpose
-from seafec.ops.cpu.simd import LANES, Floats, Integers, ceil_div, inline
+from seafec.ops.cpu.matmul import Product
+from seafec.ops.cpu.simd import LANES, Floats, Integers, ceil_div, padded
 
 TILE = 24  # the side of a task's part of a full-size map
 
@@ -43,12 +45,6 @@ def pooled_map(scales: Integers, index: int, sample: int, maps: Maps) -> tuple[i
 
 
 @inline
-def share(count: int, part: int, parts: int) -> tuple[int, int]:
-    """One of `parts` even ranges of `count` items."""
-    return part * count // parts, (part + 1) * count // parts
-
-
-@inline
 def source(at: int, ratio: float, cells: int) -> tuple[int, int, float]:
     """The two cells that bilinear upsampling blends at `at`, and the weight of the second."""
     position = max((at + 0.5) * ratio - 0.5, 0.0)
@@ -67,3 +63,19 @@ def stage_filters(staged: Floats, filters: Floats, block: int, each: int, flip: 
     """Lay a block of channels' 3x3 filters out as nine registers, turned by 180 degrees if `flip`."""
     target, step = (staged + 8 * LANES, -LANES) if flip else (staged, LANES)
     transpose(target, step, filters + block * 9, 9, min(LANES, each - block), 9)
+
+
+@inline
+def reduce_product(channels: int, maps: Maps) -> Product:
+    return Product(maps.each, channels, maps.pitch, padded(channels), channels, 1, 0, 0)
+
+
+@inline
+def mix_product(step: int, maps: Maps) -> Product:
+    return Product(maps.each, maps.each, step, step, maps.each, 1, 0, 0)
+
+
+@inline
+def fuse_product(outputs: int, out_step: int, maps: Maps) -> Product:
+    width = maps.scales * maps.pitch
+    return Product(outputs, maps.each, out_step, width, maps.scales * maps.each, maps.scales, maps.pitch, maps.each)

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 from llvmlite import ir
 from numba.core import types
-from numba.extending import register_jitable, typeof_impl
+from numba.extending import typeof_impl
 
 from seafec.ops import spec
 from seafec.ops.cpu.codegen import (
@@ -28,6 +28,7 @@ from seafec.ops.cpu.codegen import (
     primitive,
     shuffle,
 )
+from seafec.ops.cpu.helpers import inline
 
 Floats: TypeAlias = Any
 Pointers: TypeAlias = Any
@@ -37,10 +38,6 @@ Builder: TypeAlias = ir.IRBuilder
 LOG2E = 1.4426950408889634
 _LINE, _BYTES = 64, ir.IntType(8).as_pointer()
 FUSE = ("contract",)  # lets a multiply and an add become one instruction, and changes nothing about NaN
-
-_OPTIONS = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-#: These mark plain functions that kernels call. One that uses `stack` is a `procedure`, which frees it on return.
-inline, procedure = register_jitable(forceinline=True, **_OPTIONS), register_jitable(**_OPTIONS)
 
 
 class Count:
@@ -295,3 +292,9 @@ ceil_div = inline(spec.ceil_div)
 def padded(count: int) -> int:
     """`count` rounded up to whole registers."""
     return ceil_div(count, LANES) * LANES
+
+
+@inline
+def share(count: int, part: int, parts: int) -> tuple[int, int]:
+    """One of `parts` even ranges of `count` items."""
+    return part * count // parts, (part + 1) * count // parts
