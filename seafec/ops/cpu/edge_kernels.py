@@ -4,9 +4,10 @@ A task takes one tile of one sample, and works on a block of channels at a time 
 the tile and a halo of two pixels, with zeros outside the image.
 """
 
+from seafec.ops.cpu import matmul
 from seafec.ops.cpu.helpers import inline, procedure
 from seafec.ops.cpu.launch import kernel
-from seafec.ops.cpu.matmul import add_product
+from seafec.ops.cpu.matmul import add_product, load_sums, store_sums
 from seafec.ops.cpu.norm_kernels import ROWS, normalized
 from seafec.ops.cpu.scales import TILE, Maps, mix_product, pooled_map, ratios, source, stage_filters
 from seafec.ops.cpu.simd import (
@@ -161,6 +162,12 @@ def enhance_rows(
 ) -> None:  # fmt: skip
     """`scale * (upsampled context + sigmoid(norm(mixed)))` for `count` of the batch's pixels."""
     width, done = maps.scales * maps.pitch, 0
+    for row in range(0, count, matmul.ROWS):  # several at a time, since one sigmoid would wait on itself
+        for at in range(0, width, LANES):
+            values = load_sums(mixed + (first_pixel + row) * width + at, width, count - row, ONE)
+            store_sums(
+                out + row * width + at, width, count - row, sigmoid(normalized(values, affine + at, width)) * scale
+            )
     while done < count:
         line, left = divmod(first_pixel + done, maps.width)
         sample, y = divmod(line, maps.height)
@@ -168,18 +175,18 @@ def enhance_rows(
         for index in range(maps.scales):
             first_cell, cells_down, cells_across = pooled_map(scales, index, sample, maps)
             down, across = ratios(scales[index], maps)
-            first, second, lower_weight = source(y, down, cells_down)
+            first, second, weight = source(y, down, cells_down)
             upper = context + (first_cell + first * cells_across) * maps.pitch
             lower = context + (first_cell + second * cells_across) * maps.pitch
+            of_upper, of_lower = full((1 - weight) * scale, ONE), full(weight * scale, ONE)
             for column in range(run):
                 first, second, weight = source(left + column, across, cells_across)
+                target = out + (done + column) * width + index * maps.pitch
                 for block in range(0, maps.pitch, LANES):
-                    a, b, channel = first * maps.pitch + block, second * maps.pitch + block, index * maps.pitch + block
-                    above = load(upper + a, ONE) + (load(upper + b, ONE) - load(upper + a, ONE)) * weight
-                    below = load(lower + a, ONE) + (load(lower + b, ONE) - load(lower + a, ONE)) * weight
-                    at = (done + column) * width + channel
-                    gate = sigmoid(normalized(load(mixed + first_pixel * width + at, ONE), affine + channel, width))
-                    store(out + at, (above + (below - above) * lower_weight + gate) * scale)
+                    a, b = first * maps.pitch + block, second * maps.pitch + block
+                    before = load(upper + a, ONE) * of_upper + load(lower + a, ONE) * of_lower
+                    after = load(upper + b, ONE) * of_upper + load(lower + b, ONE) * of_lower
+                    accumulate(target + block, before + (after - before) * weight)
         done += run
 
 

@@ -224,8 +224,9 @@ def where_positive(builder: Builder, test: list[Any], chosen: list[Any], otherwi
 
 @primitive(VectorsType, returns=VectorsType(1))
 def total(builder: Builder, registers: list[Any]) -> list[Any]:
-    """The sum of the registers, lane by lane."""
-    return [functools.reduce(functools.partial(builder.fadd, flags=FUSE), registers)]
+    """The sum of the registers, lane by lane, in three chains that do not wait for each other."""
+    add = functools.partial(builder.fadd, flags=FUSE)
+    return [functools.reduce(add, (functools.reduce(add, registers[at::3]) for at in range(min(3, len(registers)))))]
 
 
 @primitive(VectorsType, VectorsType, returns=lambda a, b: VectorsType(a.count + b.count))
