@@ -8,13 +8,15 @@ from torch import Tensor, nn
 
 from seafec.ops.dispatch import choose, compute_dtype
 from seafec.ops.msea import STEPS, depthwise, plain_pointwise, pointwise
-from seafec.ops.pages import empty_map
 
 
 def backend_for(block: nn.Module, x: Tensor, knows: Callable[[nn.Module], bool]) -> str:
     """Numba has the ops in `seafec.ops.msea`. Triton has whole MSCA blocks in inference, with torch's ops between."""
-    recorded = torch.is_grad_enabled() or torch.compiler.is_compiling()
-    return choose(block, x, knows, ("numba",) if recorded else ("numba", "triton"))
+    return choose(block, x, knows, ("numba",) if is_recorded() else ("numba", "triton"))
+
+
+def is_recorded() -> bool:
+    return torch.is_grad_enabled() or torch.compiler.is_compiling()
 
 
 def holds(sequence: Any, *kinds: type) -> bool:
@@ -60,16 +62,10 @@ def convolve(conv: Any, x: Tensor, backend: str, then: str = "none", other: Tens
 def linear(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, then: str = "none", other: Tensor | None = None
 ) -> Tensor:
-    if _is_cpu_float32(x):
+    if is_cpu_float32(x):
         return pointwise("numba", x, weight, bias, then, other)[0]
     return plain_pointwise(x, weight, bias, then, other)
 
 
-def concatenate(maps: list[Tensor]) -> Tensor:
-    if not _is_cpu_float32(maps[0]) or torch.is_grad_enabled() or torch.compiler.is_compiling():
-        return torch.cat(maps, 3)
-    return torch.cat(maps, 3, out=empty_map((*maps[0].shape[:3], sum(x.shape[3] for x in maps))))
-
-
-def _is_cpu_float32(x: Tensor) -> bool:
+def is_cpu_float32(x: Tensor) -> bool:
     return x.is_cpu and x.dtype == compute_dtype(x) == torch.float32

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from seafec.layers.channels_last import backend_for, concatenate, run_fused
+from seafec.layers.channels_last import backend_for, convolve, run_fused
 from seafec.layers.conv_block import ConvBlock, InstanceNorm, conv_block
-from seafec.layers.msca_whole import run_msca
+from seafec.layers.msca_whole import finish_on_cpu, run_on_gpu
 from seafec.layers.spa import SPA
 
 _STOCK = (InstanceNorm, nn.AdaptiveAvgPool2d, nn.Conv2d, nn.LeakyReLU, nn.ReLU, nn.Sequential, nn.Sigmoid)
@@ -55,7 +55,7 @@ class MSCA(nn.Module):
         backend = backend_for(self, x, knows if self.is_intact() else lambda _: False)
         if backend == "numba":
             return run_fused(self.fused, x, backend)
-        if backend == "triton" and (y := run_msca(self, x)) is not None:
+        if backend == "triton" and (y := run_on_gpu(self, x)) is not None:
             return y
         x1 = self.first(x)
         x2 = self.second(x1)
@@ -67,13 +67,14 @@ class MSCA(nn.Module):
         return type(self.first) is type(self.second) is type(self.third) is ConvBlock and type(self.spa) is SPA
 
     def fused(self, x: Tensor, backend: str) -> Tensor:
-        return self.refine(self.first.fused(x, backend), backend)
+        return self.finish(convolve(self.first[0], x, backend), backend)
 
-    def refine(self, x1: Tensor, backend: str) -> Tensor:
-        """The steps after the first block, on (N, H, W, C)."""
+    def finish(self, raw: Tensor, backend: str) -> Tensor:
+        """The steps after the first conv, on (N, H, W, C)."""
+        if (y := finish_on_cpu(self, raw)) is not None:
+            return y
+        x1 = self.first.activate(raw, backend)
         x2 = self.second.fused(x1, backend)
-        scales = concatenate([x1, x2, self.third.fused(x2, backend)])
-        del x1, x2  # so that the maps below reuse their memory
+        scales = torch.cat([x1, x2, self.third.fused(x2, backend)], 3)
         refined = self.spa.fused(scales, backend)
-        gate = self.se(refined.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
-        return scales.addcmul(refined, gate) if torch.is_grad_enabled() else scales.addcmul_(refined, gate)
+        return scales.addcmul(refined, self.se(refined.permute(0, 3, 1, 2)).permute(0, 2, 3, 1))

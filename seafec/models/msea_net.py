@@ -8,7 +8,7 @@ import torch.fx
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from seafec.layers.channels_last import backend_for, is_pointwise, linear
+from seafec.layers.channels_last import backend_for, is_pointwise, linear, run_fused
 from seafec.layers.conv_block import conv_block
 from seafec.layers.eeba import EEBA
 from seafec.layers.msca import MSCA, knows
@@ -85,7 +85,9 @@ class MSEANet(nn.Module):
     def _logits(self, x: Tensor, backend: str) -> Tensor:
         skips: list[Tensor] = []
         for stage in self.encoder:
-            x = stage(F.max_pool2d(x, 2) if skips else x)
+            x = F.max_pool2d(x, 2) if skips else x
+            # The whole net has been checked, so a block need not check itself again.
+            x = run_fused(stage.fused, x, backend) if backend == "numba" and type(stage) is MSCA else stage(x)
             skips.append(x)
         x = self.bottleneck(x)
         for upsample, stage in zip(self.upsample, self.decoder, strict=True):
@@ -122,12 +124,12 @@ def _merged_decoder_stage(upsample: Any, stage: Any, x: Tensor, skip: Tensor, ba
     x, skip, width = x.permute(0, 2, 3, 1), skip.permute(0, 2, 3, 1), upsample.out_channels
     weight = stage.first[0].weight.flatten(1)
     of_upsampled, of_skip = weight[:, :width], weight[:, width:]
-    if x.shape[0] * x.shape[1] * x.shape[2] > width:  # enough pixels to repay multiplying the two weights
+    pixels, inputs = x.shape[0] * x.shape[1] * x.shape[2], x.shape[3]
+    if pixels * (inputs + width) > inputs * width:  # enough to repay multiplying the two weights
         x = linear(x, F.linear(upsample.weight.flatten(2).mT, of_upsampled).flatten(1).T)
     else:
         x = F.linear((x @ upsample.weight.flatten(1)).unflatten(3, (width, 4)).mT, of_upsampled)
     x = x.reshape(*x.shape[:3], 2, -1).transpose(2, 3).reshape(*skip.shape[:3], -1)  # each pixel becomes 2x2
     x = linear(skip, of_skip, of_upsampled @ upsample.bias, "plus", x)
     del skip
-    x = stage.first.activate(x, backend)
-    return stage.refine(x, backend).permute(0, 3, 1, 2)
+    return stage.finish(x, backend).permute(0, 3, 1, 2)

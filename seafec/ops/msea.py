@@ -9,6 +9,15 @@ from torch import Tensor
 
 from seafec.ops.library import FusedOp
 
+_MSCA_PARTS = (
+    *("first", "second", "third", "norm0", "norm1", "norm2"),
+    *("attend_in", "wide", "dilated", "attend_out", "project", "squeeze", "expand"),
+)
+#: An MSCA block's weights and biases, in the order that the whole-block kernels take them.
+MSCA_TENSORS = (*_MSCA_PARTS, *(f"{part}_bias" for part in _MSCA_PARTS[3:]))
+#: Each of its norms' eps, and the slope after it.
+Settings = tuple[tuple[float, float], ...]
+
 
 def _depthwise_reference(x: Tensor, filters: Tensor, bias: Tensor, dilation: int) -> list[Tensor]:
     padding = dilation * (filters.shape[-1] // 2)

@@ -5,6 +5,7 @@ collide in the cache, as those of a map with power-of-two sides do. A tile's row
 holds no more rows than the filter has.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from seafec.ops.cpu.helpers import inline
 from seafec.ops.cpu.launch import kernel
+from seafec.ops.cpu.layout import transpose
 from seafec.ops.cpu.prefetch import LINE, prefetch
 from seafec.ops.cpu.simd import (
     LANES,
@@ -46,11 +48,21 @@ class Tiling(NamedTuple):
     across: int
     slabs: int
 
+    @staticmethod
+    def of(shape: Sequence[int], size: int, dilation: int) -> "Tiling":
+        _, height, width, channels = shape
+        counts = dilation * ceil_div(height, ROWS * dilation), ceil_div(width, COLUMNS), ceil_div(channels, SLAB)
+        return Tiling(height, width, channels, size, dilation, *counts)
+
+    @property
+    def tasks(self) -> int:
+        """Of one sample."""
+        return self.down * self.across * self.slabs
+
 
 def depthwise(x: Tensor, filters: Tensor, bias: Tensor, dilation: int) -> list[Tensor]:
     tiling, y = _tiling(x, filters, dilation), empty_map(x.shape)
-    tasks = x.shape[0] * tiling.down * tiling.across * tiling.slabs
-    _convolve(tasks, y, x.float(), torch.cat([filters.flatten(1).T, bias[None]]), tiling)
+    convolve(x.shape[0] * tiling.tasks, y, x.float(), filters, bias, tiling)
     return [y.to(x.dtype)]
 
 
@@ -60,17 +72,15 @@ def depthwise_backward(
     tiling, dy = _tiling(x, filters, dilation), grads[0].float()
     sums = dy.new_empty((x.shape[0] * tiling.down * tiling.across, tiling.size**2, tiling.channels))
     _correlate(len(sums) * tiling.slabs, sums, x.float(), dy, tiling, Count(tiling.size))
-    (dx,) = depthwise(dy, filters.flip(2, 3), torch.zeros_like(bias), dilation)
+    (dx,) = depthwise(dy, filters.flip(2, 3).contiguous(), torch.zeros_like(bias), dilation)
     return [dx.to(x.dtype), sums.sum(0).T.contiguous().view(filters.shape), dy.sum((0, 1, 2))]
 
 
 def _tiling(x: Tensor, filters: Tensor, dilation: int) -> Tiling:
-    _, height, width, channels = x.shape
-    size = filters.shape[-1]
+    channels, size = x.shape[3], filters.shape[-1]
     if filters.shape != (channels, 1, size, size):
         raise RuntimeError(f"depthwise filters {tuple(filters.shape)} do not fit {channels} channels")
-    down = dilation * ceil_div(height, ROWS * dilation)
-    return Tiling(height, width, channels, size, dilation, down, ceil_div(width, COLUMNS), ceil_div(channels, SLAB))
+    return Tiling.of(x.shape, size, dilation)
 
 
 class Tile(NamedTuple):
@@ -137,13 +147,19 @@ def _read_row(ring: Floats, pitch: int, x: Floats, row: int, tile: Tile, t: Tili
 
 
 @kernel
-def _convolve(task: int, y: Floats, x: Floats, weights: Floats, t: Tiling) -> None:
-    """`weights` is (taps + 1, channels), with the bias last."""
+def convolve(task: int, y: Floats, x: Floats, weights: Floats, bias: Floats, t: Tiling) -> None:
     tile, k, step = _tile(task, t), t.size, t.dilation * t.width * t.channels
     pitch = ceil_div(tile.columns, len(RUN)) * len(RUN) + (k - 1) * t.dilation
     ring, taps, results = _clear(stack(k * pitch * SLAB), k * pitch), stack((k * k + 1) * SLAB), stack(pitch * SLAB)
     offsets = stack_integers(k * k)  # one flat loop over the taps is faster than two short ones
-    _to_strip(taps, k * k + 1, weights + tile.channel, k * k + 1, tile, t)
+    for channel in range(0, tile.channels, LANES):
+        filters, first, lanes = (
+            taps + channel * (k * k + 1),
+            tile.channel + channel,
+            min(LANES, tile.channels - channel),
+        )
+        transpose(filters, LANES, weights + first * k * k, k * k, lanes, k * k)
+        store(filters + k * k * LANES, load_first(bias + first, lanes))
     for row in range(1 - k, tile.rows):
         _read_row(ring, pitch, x, row + k - 1, tile, t)
         if row < 0:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from seafec.ops.cpu.helpers import inline
+from seafec.ops.cpu.helpers import inline, procedure
 from seafec.ops.cpu.launch import kernel
 from seafec.ops.cpu.simd import (
     LANES,
@@ -14,6 +14,7 @@ from seafec.ops.cpu.simd import (
     ceil_div,
     full,
     load_first,
+    share,
     sqrt,
     store_first,
     where_positive,
@@ -21,6 +22,7 @@ from seafec.ops.cpu.simd import (
 from seafec.ops.pages import empty_map
 
 BAND = 256  # pixels: few enough to stay in the cache, and to sum accurately in float32
+RUN = 16  # pixels taken through all their channels together, so that a cache line is fetched once
 
 
 class Bands(NamedTuple):
@@ -28,14 +30,18 @@ class Bands(NamedTuple):
     channels: int
     each: int  # bands in a sample
 
+    @staticmethod
+    def of(pixels: int, channels: int) -> "Bands":
+        return Bands(pixels, channels, ceil_div(pixels, BAND))
+
 
 def norm_act(x: Tensor, weight: Tensor, bias: Tensor, eps: float, slope: float) -> list[Tensor]:
     dtype, x, bands = x.dtype, x.float(), _bands(x, weight)
     tasks = x.shape[0] * bands.each
     moments, statistics = x.new_empty((tasks, 2, bands.channels)), x.new_empty((x.shape[0], 2, bands.channels))
     y = empty_map(x.shape)
-    _band_moments(tasks, moments, x, bands)
-    _pool_moments(x.shape[0], statistics, moments, float(eps), bands)
+    band_moments(tasks, moments, x, bands)
+    pool_moments(x.shape[0], statistics, moments, float(eps), bands)
     _normalize(tasks, y, x, statistics, weight, bias, float(slope), bands)
     return [y.to(dtype), statistics]
 
@@ -56,14 +62,14 @@ def _bands(x: Tensor, weight: Tensor) -> Bands:
     _, height, width, channels = x.shape
     if weight.shape[0] != channels:
         raise RuntimeError(f"an instance norm of {weight.shape[0]} channels got {channels}")
-    return Bands(height * width, channels, ceil_div(height * width, BAND))
+    return Bands.of(height * width, channels)
 
 
 @inline
-def _band(task: int, b: Bands) -> tuple[int, int, int]:
+def band_of(task: int, b: Bands) -> tuple[int, int, int]:
     """The task's sample, the offset of its first pixel, and its number of pixels."""
-    sample, first = task // b.each, task % b.each * BAND
-    return sample, (sample * b.pixels + first) * b.channels, min(BAND, b.pixels - first)
+    sample, (first, stop) = task // b.each, share(b.pixels, task % b.each, b.each)
+    return sample, (sample * b.pixels + first) * b.channels, stop - first
 
 
 @inline
@@ -80,9 +86,9 @@ def _store_pair(pairs: Floats, index: int, channel: int, b: Bands, first: Vector
 
 
 @kernel
-def _band_moments(task: int, moments: Floats, x: Floats, b: Bands) -> None:
+def band_moments(task: int, moments: Floats, x: Floats, b: Bands) -> None:
     """Each band's mean and sum of squares about it. Raw squares would lose the variance of a nearly flat map."""
-    _, start, count = _band(task, b)
+    _, start, count = band_of(task, b)
     for channel in range(0, b.channels, LANES):
         values, lanes = x + (start + channel), b.channels - channel
         pivot, offsets, squares = load_first(values, lanes), full(0.0, ONE), full(0.0, ONE)
@@ -96,16 +102,16 @@ def _band_moments(task: int, moments: Floats, x: Floats, b: Bands) -> None:
 
 
 @kernel
-def _pool_moments(sample: int, statistics: Floats, moments: Floats, eps: float, b: Bands) -> None:
+def pool_moments(sample: int, statistics: Floats, moments: Floats, eps: float, b: Bands) -> None:
     first = sample * b.each
     for channel in range(0, b.channels, LANES):
         pivot, offsets, squares = _load_pair(moments, first, channel, b)[0], full(0.0, ONE), full(0.0, ONE)
         for band in range(first, first + b.each):
-            offsets += (_load_pair(moments, band, channel, b)[0] - pivot) * _band(band, b)[2]
+            offsets += (_load_pair(moments, band, channel, b)[0] - pivot) * band_of(band, b)[2]
         mean = pivot + offsets / b.pixels
         for band in range(first, first + b.each):
             centre, within = _load_pair(moments, band, channel, b)
-            squares += within + (centre - mean) * (centre - mean) * _band(band, b)[2]
+            squares += within + (centre - mean) * (centre - mean) * band_of(band, b)[2]
         _store_pair(statistics, sample, channel, b, mean, 1.0 / sqrt(squares / b.pixels + eps))
 
 
@@ -118,18 +124,28 @@ def _channel_terms(
     return mean, scale, scale * load_first(weight + channel, lanes), load_first(bias + channel, lanes)
 
 
+@procedure
+def activate(
+    y: Floats, pitch: int, first: int, count: int, x: Floats, statistics: Floats, weight: Floats, bias: Floats,
+    slope: float, b: Bands,
+) -> None:  # fmt: skip
+    """Give `y` the output for `count` pixels of one sample, from the batch's pixel `first`, `pitch` apart."""
+    sample, x = first // b.pixels, x + first * b.channels
+    for run in range(0, count, RUN):
+        for channel in range(0, b.channels, LANES):
+            mean, _, gain, shift = _channel_terms(statistics, weight, bias, sample, channel, b)
+            lanes = b.channels - channel
+            for pixel in range(run, min(run + RUN, count)):
+                z = (load_first(x + pixel * b.channels + channel, lanes) - mean) * gain + shift
+                store_first(y + pixel * pitch + channel, where_positive(z, z, z * slope), lanes)
+
+
 @kernel
 def _normalize(
     task: int, y: Floats, x: Floats, statistics: Floats, weight: Floats, bias: Floats, slope: float, b: Bands
 ) -> None:
-    sample, start, count = _band(task, b)
-    for channel in range(0, b.channels, LANES):
-        mean, _, gain, shift = _channel_terms(statistics, weight, bias, sample, channel, b)
-        lanes = b.channels - channel
-        for pixel in range(count):
-            at = start + pixel * b.channels + channel
-            z = (load_first(x + at, lanes) - mean) * gain + shift
-            store_first(y + at, where_positive(z, z, z * slope), lanes)
+    _, start, count = band_of(task, b)
+    activate(y + start, b.channels, start // b.channels, count, x, statistics, weight, bias, slope, b)
 
 
 @kernel
@@ -138,7 +154,7 @@ def _sum_gradients(
     b: Bands,
 ) -> None:  # fmt: skip
     """Each band's share of the gradients of the bias and of the weight."""
-    sample, start, count = _band(task, b)
+    sample, start, count = band_of(task, b)
     for channel in range(0, b.channels, LANES):
         mean, scale, gain, shift = _channel_terms(statistics, weight, bias, sample, channel, b)
         lanes, d_bias, d_gain = b.channels - channel, full(0.0, ONE), full(0.0, ONE)
@@ -156,7 +172,7 @@ def _input_gradient(
     task: int, dx: Floats, means: Floats, dy: Floats, x: Floats, statistics: Floats, weight: Floats, bias: Floats,
     slope: float, b: Bands,
 ) -> None:  # fmt: skip
-    sample, start, count = _band(task, b)
+    sample, start, count = band_of(task, b)
     for channel in range(0, b.channels, LANES):
         mean, scale, gain, shift = _channel_terms(statistics, weight, bias, sample, channel, b)
         (d_bias, d_weight), lanes = _load_pair(means, sample, channel, b), b.channels - channel

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from seafec.ops.cpu.helpers import procedure
 from seafec.ops.cpu.launch import kernel
 from seafec.ops.cpu.layout import transpose
 from seafec.ops.cpu.matmul import PANEL, ROWS, add_outer, load_sums, store_sums
@@ -36,7 +37,7 @@ def pointwise(x: Tensor, weight: Tensor, bias: Tensor | None, then: str, other: 
         return [plain_pointwise(x, weight, bias, then, other)]
     product = Product(x.numel() // inputs, inputs, outputs, ceil_div(outputs, SLAB), STEPS[then])
     y, panels = empty_map(shape), x.new_empty((ceil_div(outputs, PANEL), inputs + 1, PANEL))
-    _pack(panels.shape[0], panels, weight, x.new_zeros(outputs) if bias is None else bias, product)
+    pack(panels.shape[0], panels, weight, x.new_zeros(outputs) if bias is None else bias, product)
     _multiply(ceil_div(product.pixels, BAND) * product.slabs, y, x, panels, y if other is None else other, product)
     return [y]
 
@@ -57,7 +58,7 @@ def pointwise_backward(
 
 
 @kernel
-def _pack(task: int, panels: Floats, weight: Floats, bias: Floats, p: Product) -> None:
+def pack(task: int, panels: Floats, weight: Floats, bias: Floats, p: Product) -> None:
     """A panel has a row for the bias and one for each input. The last overlaps the one before, so all are whole."""
     panel, first = panels + task * (p.inputs + 1) * PANEL, min(task * PANEL, p.outputs - PANEL)
     store(panel, load(bias + first, TWO))
@@ -67,21 +68,30 @@ def _pack(task: int, panels: Floats, weight: Floats, bias: Floats, p: Product) -
 @kernel
 def _multiply(task: int, y: Floats, x: Floats, panels: Floats, other: Floats, p: Product) -> None:
     start, low = task // p.slabs * BAND, task % p.slabs * SLAB
-    for output in range(low, min(low + SLAB, p.outputs), PANEL):
+    at, count = start * p.outputs, min(BAND, p.pixels - start)
+    multiply_band(y + at, x + start * p.inputs, panels, other + at, count, low, min(low + SLAB, p.outputs), p.step, p)
+
+
+@procedure
+def multiply_band(
+    y: Floats, x: Floats, panels: Floats, other: Floats, pixels: int, low: int, high: int, step: int, p: Product
+) -> None:
+    """Outputs `low` to `high` of a few pixels. Meanwhile it fetches the next band of `x`."""
+    for output in range(low, high, PANEL):
         panel, first = panels + output * (p.inputs + 1), min(output, p.outputs - PANEL)
-        for pixel in range(start, min(start + BAND, p.pixels), ROWS):
+        for pixel in range(0, pixels, ROWS):
             for row in range(pixel, pixel + ROWS):
                 prefetch(y + ((row + ROWS) * p.outputs + first))
                 prefetch(other + ((row + ROWS) * p.outputs + first))
-                prefetch(x + ((row + BAND) * p.inputs + first))
-            rows, at, count = x + pixel * p.inputs, pixel * p.outputs + first, p.pixels - pixel
+                prefetch(x + ((row + pixels) * p.inputs + first))
+            rows, at, count = x + pixel * p.inputs, pixel * p.outputs + first, pixels - pixel
             sums = load_sums(panel, 0, count, TWO)
             for index in range(p.inputs):
                 sums = add_outer(rows, p.inputs, count, index, load(panel + (index + 1) * PANEL, TWO), sums)
-            if p.step == RELU:
+            if step == RELU:
                 sums = maximum(sums, 0.0)
-            elif p.step == TIMES:
+            elif step == TIMES:
                 sums *= load_sums(other + at, p.outputs, count, TWO)
-            elif p.step == PLUS:
+            elif step == PLUS:
                 sums += load_sums(other + at, p.outputs, count, TWO)
             store_sums(y + at, p.outputs, count, sums)

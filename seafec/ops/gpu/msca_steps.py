@@ -10,14 +10,9 @@ from seafec.ops.gpu import msca
 from seafec.ops.gpu.buffers import PITCH, round_up
 from seafec.ops.gpu.plan import PLANS, Buffer, Plan, dense, layout_of
 from seafec.ops.gpu.steps import as_map, block_size, multiprocessors, precision, share_out
+from seafec.ops.msea import MSCA_TENSORS, Settings
 from seafec.ops.spec import ceil_div
 
-#: The block's modules with a weight, in the order that `forward` takes them. All but the first three have a bias.
-PARTS = (
-    *("first", "second", "third", "norm0", "norm1", "norm2"),
-    *("attend_in", "wide", "dilated", "attend_out", "project", "squeeze", "expand"),
-)
-_TENSORS = (*PARTS, *(f"{part}_bias" for part in PARTS[3:]))
 PIXELS = 128
 
 
@@ -29,20 +24,19 @@ class Call(NamedTuple):
     channels_last: bool
     #: Of the products, of the input, and of each weight and bias.
     dtypes: tuple[torch.dtype, ...]
-    #: Each norm's eps and the slope after it.
-    settings: tuple[tuple[float, float], ...]
+    settings: Settings
     precision: str
     device: torch.device
 
 
-def forward(x: Tensor, tensors: list[Tensor], dtype: torch.dtype, settings: tuple[tuple[float, float], ...]) -> Tensor:
-    """The block's output in the layout of `x`, from the weights of `PARTS` and then their biases."""
+def forward(x: Tensor, tensors: list[Tensor], dtype: torch.dtype, settings: Settings) -> Tensor:
+    """The block's output in the layout of `x`, from its `MSCA_TENSORS`."""
     channels_last, (batch, _, height, width), outputs = x.stride(1) == 1, x.shape, tensors[-1].shape[0]
     dtypes = dtype, x.dtype, *[tensor.dtype for tensor in tensors]
     plan = forward_plan(Call(x.shape, outputs, channels_last, dtypes, settings, precision(dtype), x.device))
     layout = layout_of(channels_last)
     y = torch.empty((batch, outputs, height, width), dtype=dtype, device=x.device, memory_format=layout)
-    arenas = {name: tensor.contiguous() for name, tensor in zip(_TENSORS, tensors, strict=True)}
+    arenas = {name: tensor.contiguous() for name, tensor in zip(MSCA_TENSORS, tensors, strict=True)}
     plan.run(x.device, x=dense(x, layout), y=y, **arenas)
     return y
 
@@ -53,7 +47,7 @@ def forward_plan(call: Call) -> Plan:
     plan = Plan(
         dtype=dtype, processors=multiprocessors(call.device), batch=batch, height=height, width=width,
         channels=channels, outputs=outputs, CHANNELS_LAST=call.channels_last, PRECISION=call.precision,
-        **{name: Buffer(name, 0, kind) for name, kind in zip(_TENSORS, dtypes, strict=True)},
+        **{name: Buffer(name, 0, kind) for name, kind in zip(MSCA_TENSORS, dtypes, strict=True)},
     )  # fmt: skip
     source = as_map(plan, Buffer("x", 0, x_dtype), height * width, channels, call.channels_last)
     pitch = round_up(channels, PITCH)
