@@ -7,10 +7,8 @@ C function of one argument, a frame of 64-bit words, which torch's OpenMP runtim
 import ctypes
 import functools
 import hashlib
-import inspect
 import os
 import struct
-import sys
 from array import array
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -22,15 +20,15 @@ from typing import Any
 import numba
 import torch
 from llvmlite import ir
-from numba.core import types
+from numba.core import cgutils, types
 from numba.extending import intrinsic
 from torch import Tensor
 
-from seafec.ops.cpu.codegen import FLOATS, I64, LANES, CountType, PointerType, primitive
+from seafec.ops.cpu.codegen import FLOATS, I64, LANES, CountType, PointerType, call, primitive
 from seafec.ops.cpu.helpers import procedure
 from seafec.ops.cpu.simd import Count
 
-_HEADER = 2  # a frame starts with the next task and the number of tasks
+_HEADER = 3  # a frame starts with the next task, the number of tasks and the number of threads
 
 
 @dataclass(frozen=True)
@@ -64,12 +62,14 @@ class kernel:
         self.compiled: dict[tuple[Any, ...], Any] = {}
 
     def __call__(self, tasks: int, *arguments: Any) -> None:
-        function, words = self.bind(tasks, arguments)
-        run(function, array("q", words))
+        threads = torch.get_num_threads()
+        function, words = self.bind(tasks, threads, arguments)
+        frame = array("q", words)
+        run(function, frame.buffer_info()[0], min(tasks, threads))
 
-    def bind(self, tasks: int, arguments: tuple[Any, ...]) -> tuple[Any, list[Any]]:
-        """The compiled function, and its frame: a word for each argument. Sequences follow, and their word says where."""
-        kinds, words, tail = [], [0, tasks], []
+    def bind(self, tasks: int, threads: int, arguments: tuple[Any, ...]) -> tuple[Any, list[Any]]:
+        """The compiled function and its frame: a word for each argument, then the sequences that words point to."""
+        kinds, words, tail = [], [0, tasks, threads], []
         for argument in arguments:
             if isinstance(argument, list | tuple):
                 kinds.append((_kind(argument[0]),) if isinstance(argument, list) else type(argument))
@@ -82,14 +82,13 @@ class kernel:
         return self.compiled.get(key) or self.compiled.setdefault(key, _compile(self.body, key)), words + tail
 
 
-def run(function: Any, frame: array) -> None:
-    start, threads = frame.buffer_info()[0], torch.get_num_threads()
-    if threads == 1 or frame[1] == 1:
-        function.ctypes(start)
+def run(function: Any, frame: int, threads: int) -> None:
+    if threads <= 1:
+        function.ctypes(frame)
     elif _openmp is not None:
-        _openmp(function.address, start, threads, 0)
+        _openmp(function.address, frame, torch.get_num_threads(), 0)  # a smaller team would end the other threads
     else:
-        list(_pool(threads).map(function.ctypes, [start] * threads))
+        list(_pool(torch.get_num_threads()).map(function.ctypes, [frame] * threads))
 
 
 def _kind(argument: Any) -> Any:
@@ -145,27 +144,30 @@ def _unpacker(kinds: tuple[Any, ...]) -> Any:
     return intrinsic(lambda typing, frame: (result(frame), emit))
 
 
-@primitive(types.RawPointer, returns=types.int64)
-def _claim_task(builder: ir.IRBuilder, frame: Any) -> Any:
-    """The next task that no thread has taken, or -1."""
+@primitive(types.RawPointer, returns=types.UniTuple(types.int64, 2))
+def _claim_tasks(builder: ir.IRBuilder, frame: Any) -> Any:
+    """A range of tasks that no thread has taken. Neighbours share cache lines, so it is long while many are left."""
     counter = builder.bitcast(frame, I64.as_pointer())
-    task = builder.atomic_rmw("add", counter, I64(1), "monotonic")
-    return builder.select(builder.icmp_signed("<", task, builder.load(builder.gep(counter, [I64(1)]))), task, I64(-1))
+    tasks, threads = (builder.load(builder.gep(counter, [I64(index)])) for index in (1, 2))
+    left = builder.sub(tasks, builder.load_atomic(counter, "monotonic", 8))
+    size = call(builder, "llvm.smax.i64", I64, builder.sdiv(left, builder.shl(threads, I64(1))), I64(1))
+    start = builder.atomic_rmw("add", counter, size, "monotonic")
+    return cgutils.pack_array(builder, [start, call(builder, "llvm.smin.i64", I64, builder.add(start, size), tasks)])
 
 
 def _work(frame: Any) -> None:
-    task = _claim_task(frame)
-    while task >= 0:
+    task, stop = _claim_tasks(frame)
+    while task < stop:
         body(task, *unpack(frame))  # type: ignore[name-defined]  # noqa: F821
-        task = _claim_task(frame)
+        task, stop = (task + 1, stop) if task + 1 < stop else _claim_tasks(frame)
 
 
 def _compile(body: Callable[..., None], kinds: tuple[Any, ...]) -> Any:
     # Numba's cache cannot key on a closure over functions, so each kernel gets a copy of _work with its own globals.
-    scope = {"__name__": __name__, "_claim_task": _claim_task, "body": body, "unpack": _unpacker(kinds)}
+    scope = {"__name__": __name__, "_claim_tasks": _claim_tasks, "body": body, "unpack": _unpacker(kinds)}
     work = FunctionType(_work.__code__, scope)
     # The name is the cache file's. Numba would notice a change in this file alone, so it hashes the others too.
-    digest = hashlib.sha1(f"{kinds}{LANES}".encode() + _sources(body.__module__)).hexdigest()[:16]
+    digest = hashlib.sha1(f"{body.__module__}{kinds}{LANES}".encode() + _sources()).hexdigest()[:16]
     work.__qualname__ = f"{body.__name__}_{digest}"
     try:
         return numba.cfunc("void(voidptr)", cache=True)(work)
@@ -176,12 +178,8 @@ def _compile(body: Callable[..., None], kinds: tuple[Any, ...]) -> Any:
 
 
 @functools.cache
-def _sources(name: str) -> bytes:
-    """The text of a module, and of each module of this package that it takes a function from."""
-    module = sys.modules[name]
-    used = {value.__module__ for value in vars(module).values() if isinstance(value, FunctionType | type)} - {name}
-    ours = sorted(other for other in used if other.startswith(__package__))
-    return Path(inspect.getfile(module)).read_bytes() + b"".join(map(_sources, ours))
+def _sources() -> bytes:
+    return b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
 
 
 @functools.cache

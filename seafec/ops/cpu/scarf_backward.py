@@ -1,6 +1,6 @@
 """SCARF's two backward passes over the pixels. Each recomputes what it needs from the input.
 
-Between them, `d_features` holds (blocks, pixels, taps + 1, LANES): the gradients of the features and of the patch's sum.
+Between them, `d_features` holds (blocks, pixels, taps + 1, LANES): the features' gradients, and the patch sum's.
 """
 
 from seafec.ops.cpu.helpers import inline
@@ -48,7 +48,7 @@ def _features_at(d_features: Floats, channel: int, pixel: int, shares: Shares, t
 def _group_product(
     group: int, low: int, high: int, outputs: int, groups: int, grid: Grid, taps: Count
 ) -> tuple[int, int, int, Product]:
-    """A group's part in a panel's projection: its offsets in the columns, the outputs and the weights, and its shape."""
+    """A group's part in a panel's projection: its offsets in the columns, outputs and weights, and its shape."""
     inputs, each = grid.channels // groups, outputs // groups
     first, depth = group_part(group, low, high, inputs)
     shape = Product(each, depth, padded(outputs), len(taps) * PANEL, len(taps) * inputs, len(taps), PANEL, inputs)

@@ -62,7 +62,7 @@ def pack(
     task: int, table: Floats, expand: Floats, attend: Floats, norm: Pointers, eps: float, normed: int, channels: int,
     taps: Count,
 ) -> None:  # fmt: skip
-    """Fold in the norm's weight, bias, mean and variance. Without one, `norm` is the shifts, and the identity is added."""
+    """Fold in the norm's weight, bias, mean and variance. Without one, `norm` is the shifts, on the identity."""
     count, row, first = len(taps), len(taps) * LANES, task * LANES * len(taps)
     block, lanes = block_of(table, task * LANES, taps), min(LANES, channels - task * LANES)
     stage_tap_filters(block, expand + first * count, lanes, taps)
