@@ -3,6 +3,7 @@
 A backend's module `entry` implements it as
 
     forward(spec, channels_last, x, tensors) -> [y, statistics, *kept]
+    infer(spec, channels_last, x, tensors) -> [y, statistics, ...], where no backward pass follows
     backward(spec, channels_last, x, tensors, kept, upstream) -> [x's gradient, the parameters' in one vector]
 
 `tensors` are the layer's parameters and then its buffers, in the order of `Spec`. `statistics` holds the norms' batch
@@ -32,7 +33,7 @@ def run(backend: str, spec: Spec, x: Tensor, parameters: list[Tensor], buffers: 
     # The dispatcher takes longer over this many tensors than a small layer takes to run.
     if torch.is_grad_enabled():
         return _Eager.apply(backend, spec, buffers, x, *parameters)
-    return _forward(backend, spec, is_channels_last(x), x, parameters + buffers)[:2]
+    return _call(backend, "infer", spec, is_channels_last(x), x, parameters + buffers)[:2]
 
 
 def is_channels_last(x: Tensor) -> bool:
@@ -43,14 +44,9 @@ def _entry(backend: str) -> ModuleType:
     return load(f"{PACKAGES[backend]}.entry")
 
 
-def _forward(backend: str, *arguments: Any) -> list[Tensor]:
+def _call(backend: str, function: str, *arguments: Any) -> list[Tensor]:
     with torch._C._DisableAutocast():
-        return _entry(backend).forward(*arguments)
-
-
-def _backward(backend: str, *arguments: Any) -> list[Tensor]:
-    with torch._C._DisableAutocast():
-        return _entry(backend).backward(*arguments)
+        return getattr(_entry(backend), function)(*arguments)
 
 
 def _remember(ctx: Any, call: tuple[Any, ...], x: Tensor, parameters: Sequence[Tensor], outputs: list[Tensor]) -> None:
@@ -70,7 +66,7 @@ def _gradients(ctx: Any, upstream: Tensor | None, eager: bool) -> Sequence[Tenso
             lambda x, *rest: [functional.layer(spec, x, [*rest, *buffers])], [x, *parameters], [upstream]
         )
     if eager:
-        x_grad, flat = _backward(backend, spec, channels_last, x, parameters + buffers, kept, upstream)
+        x_grad, flat = _call(backend, "backward", spec, channels_last, x, parameters + buffers, kept, upstream)
         return x_grad, *_unflatten_dense_tensors(flat, parameters)
     call = x, parameters, buffers, backend, channels_last, *spec.flatten()
     x_grad, flat = torch.ops.seafec.layer_backward(kept, upstream, *call)
@@ -81,9 +77,9 @@ def _gradients(ctx: Any, upstream: Tensor | None, eager: bool) -> Sequence[Tenso
 class _Eager(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, backend: str, spec: Spec, buffers: list[Tensor], x: Tensor, *parameters: Tensor) -> Any:
-        call = backend, spec, is_channels_last(x)
-        outputs = _forward(*call, x, [*parameters, *buffers])
-        _remember(ctx, (*call, buffers), x, parameters, outputs)
+        last = is_channels_last(x)
+        outputs = _call(backend, "forward", spec, last, x, [*parameters, *buffers])
+        _remember(ctx, (backend, spec, last, buffers), x, parameters, outputs)
         ctx.mark_non_differentiable(outputs[1])
         return outputs[0], outputs[1]
 
@@ -96,12 +92,12 @@ class _Eager(torch.autograd.Function):
 
 
 def _op(x: Tensor, parameters: list[Tensor], buffers: list[Tensor], backend: str, last: bool, *spec: Any) -> Any:
-    return _forward(backend, Spec.unflatten(*spec), last, x, parameters + buffers)
+    return _call(backend, "forward", Spec.unflatten(*spec), last, x, parameters + buffers)
 
 
 def _backward_op(kept: list[Tensor], upstream: Tensor, *call: Any) -> list[Tensor]:
     x, parameters, buffers, backend, last, *spec = call
-    return _backward(backend, Spec.unflatten(*spec), last, x, parameters + buffers, kept, upstream)
+    return _call(backend, "backward", Spec.unflatten(*spec), last, x, parameters + buffers, kept, upstream)
 
 
 def _fake(x: Tensor, parameters: list[Tensor], buffers: list[Tensor], backend: str, last: bool, *fields: Any) -> Any:

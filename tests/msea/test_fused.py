@@ -117,6 +117,23 @@ def test_blocks(shape, quarter, layout):
     assert worst_gradient_error(EEBA(channels), literal.EEBA(channels), x) < 2e-4
 
 
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize(("width", "shape"), [(32, (2, 5, 37, 131)), (48, (3, 5, 11, 1)), (208, (1, 5, 19, 23))])
+@torch.no_grad()
+def test_whole_block_program(width, shape, threads, monkeypatch):
+    ours, twin, x, before = MSCA(5, width), literal.MSCA(5, width), torch.randn(shape), torch.get_num_threads()
+    for parameter in ours.parameters():
+        parameter += 0.1 * torch.randn_like(parameter)
+    twin.double().load_state_dict(ours.state_dict())
+    monkeypatch.delattr(type(ours.spa), "fused")  # so that the steps cannot run one by one
+    torch.set_num_threads(threads)
+    try:
+        for layout in torch.contiguous_format, torch.channels_last:
+            assert error(ours.to(memory_format=layout)(x), twin(x.double())) < 1e-5
+    finally:
+        torch.set_num_threads(before)
+
+
 def test_net_with_a_batch_run_in_parts(monkeypatch):
     monkeypatch.setattr(msea_net, "PIXELS_PER_THREAD", 1)
     nets = MSEANet(3, 2), literal.MSEANet(3, 2)
@@ -156,6 +173,11 @@ EDITS = {
     "no attention": lambda net: setattr(net.decoder[2], "spa", nn.Sequential()),
     "wider conv": lambda net: net.decoder[4].first.__setitem__(0, nn.Conv2d(64, 16, 3, padding=1)),
     "upsampling": lambda net: net.upsample.__setitem__(4, nn.ConvTranspose2d(64, 32, 4, 2, 1)),
+    "no bias": lambda net: setattr(net.encoder[1].spa.project, "bias", None),
+    "narrower gate": lambda net: [
+        net.encoder[0].se.__setitem__(i, nn.Conv2d(*c, 1)) for i, c in [(1, (32, 2)), (3, (2, 32))]
+    ],
+    "slope": lambda net: setattr(net.encoder[0].second[2], "negative_slope", 0.3),
     "dilations": rewrite_dilations,
     "hook": lambda net: net.upsample[4].register_forward_hook(lambda module, inputs, y: -y),
     "patched": lambda net: seafec.patch(net, targets=["encoder.0.second.0"]),

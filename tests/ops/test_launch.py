@@ -3,21 +3,23 @@
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from seafec import SEAFEC
-from seafec.ops.cpu import launch
+from seafec import MSCA, SEAFEC
+from seafec.ops.cpu import launch, program
 from tests.twins import randomized
 
 ONE_KERNEL = """
 import torch
 from seafec.ops.cpu import layout
-x = torch.randn(2, 19, 5, 7)
-assert torch.equal(layout.to_rows(x)[..., :19], x.permute(0, 2, 3, 1))
-print(*(function.cache_hits for function in layout._from_planes.compiled.values()))
+x, rows = torch.randn(2, 16, 35), torch.empty(2, 35, 16)
+layout._to_rows(2, rows, x, layout.Strides(*x.stride()), 16, 35)
+assert torch.equal(rows, x.mT)
+print(*(function.cache_hits for function in layout._to_rows.compiled.values()))
 """
 
 
@@ -41,6 +43,48 @@ def test_results_do_not_depend_on_the_threads(two_threads, openmp, monkeypatch):
     shared = layer(x)
     torch.set_num_threads(1)
     assert torch.equal(layer(x), shared)
+
+
+def everything(layer, x):
+    with torch.no_grad():
+        inferred = layer(x)
+    y = layer(x)
+    return [inferred, y.detach(), *torch.autograd.grad(y, [x, *layer.parameters()], y.detach().cos())]
+
+
+@pytest.mark.parametrize(
+    "build", [lambda: SEAFEC(19, 21), lambda: SEAFEC(19, 9, stride=2, norm=False), lambda: MSCA(19, 48)]
+)
+def test_results_repeat_whatever_the_last_call_left_in_the_workspace(two_threads, build):
+    layer, x = randomized(build()), torch.randn(1, 19, 37, 30, requires_grad=True)
+    expected, take = everything(layer, x), program._take_workspace
+
+    def poisoned(size):
+        memory, start = take(size)
+        memory.fill(255)  # NaN
+        return memory, start
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(program, "_take_workspace", poisoned)
+        torch.testing.assert_close(everything(layer, x), expected, rtol=0, atol=0)
+
+
+def test_python_threads_share_a_layer():
+    layer = randomized(SEAFEC(8, 8)).eval()
+    inputs = [torch.randn(2, 8, 60, 60, requires_grad=True) for _ in range(12)]
+    expected = [everything(layer, x) for x in inputs]
+    with ThreadPoolExecutor(3) as pool:
+        torch.testing.assert_close(list(pool.map(everything, [layer] * 12, inputs)), expected, rtol=1e-5, atol=1e-4)
+
+
+def test_a_large_workspace_is_given_back(monkeypatch):
+    monkeypatch.setattr(program, "_spares", [])
+    monkeypatch.setattr(program, "LARGEST_SPARE", 2**20)
+    layer = SEAFEC(8, 8).eval()
+    layer(torch.randn(1, 8, 10, 10))
+    ((_, kept),) = program._spares
+    layer(torch.randn(1, 8, 300, 300))
+    assert [start for _, start in program._spares] == [kept]
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")

@@ -22,13 +22,16 @@ class Statistics(NamedTuple):
 
 
 class Call:
-    """A program's first inputs: three numbers, the layer's tensors, what its forward pass keeps, and its input."""
+    """A program's first inputs: three numbers, the layer's tensors, what it keeps (if `keep`), and its input."""
 
-    def __init__(self, spec: Spec, grid: Grid, strides: Strides, kept_sizes: dict[str, int], threads: int) -> None:
+    def __init__(
+        self, spec: Spec, grid: Grid, strides: Strides, kept_sizes: dict[str, int], keep: bool, threads: int
+    ) -> None:
         self.spec, self.grid, self.program = spec, grid, Program(threads)
         self.slope, self.scarf_scale, self.mefe_scale = (self.program.number() for _ in range(3))
         self.weights: dict[str, Any] = spec.by_name([self.program.place() for _ in spec.tensor_sizes()])
-        self.kept = side_by_side(self.program.place(), kept_sizes)
+        kept = self.program.place() if keep else self.program.scratch(sum(kept_sizes.values()))
+        self.kept = side_by_side(kept, kept_sizes)
         self.x = to_rows(
             self.program, self.program.place(), strides, grid.batch, grid.channels, grid.height * grid.width
         )

@@ -1,7 +1,8 @@
 """The two passes of `seafec.ops.layer` on the CPU. They compute in float32 whatever the dtype."""
 
 import math
-from functools import lru_cache
+from ctypes import c_float
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -19,16 +20,20 @@ from seafec.ops.pages import empty_map
 from seafec.ops.spec import Spec
 
 
-def forward(spec: Spec, channels_last: bool, x: Tensor, tensors: list[Tensor]) -> list[Tensor]:
+def forward(spec: Spec, channels_last: bool, x: Tensor, tensors: list[Tensor], keep: bool = True) -> list[Tensor]:
     if any(spec.shared):
         raise ValueError("SyncBatchNorm shares statistics between GPUs only: use BatchNorm2d on the CPU")
     x, strides = readable(x)
     program, shape, statistics_size, kept_size = _plan_forward(
-        spec, x.shape, strides, channels_last, torch.get_num_threads()
+        spec, x.shape, strides, channels_last, keep, torch.get_num_threads()
     )
-    y, statistics, kept = new_map(*shape, channels_last), x.new_zeros(statistics_size), empty_map((kept_size,))
-    _run(program, spec, tensors, [kept, x, y, statistics])
-    return [y.to(spec.dtype), statistics, kept]
+    y, kept = new_map(*shape, channels_last), [empty_map((kept_size,))] if keep else []
+    statistics = (x.new_zeros if keep or any(spec.batched) else x.new_empty)(statistics_size)
+    _run(program, spec, tensors, [*kept, x, y, statistics])
+    return [y if spec.dtype is torch.float32 else y.to(spec.dtype), statistics, *kept]
+
+
+infer = partial(forward, keep=False)
 
 
 def backward(
@@ -54,17 +59,17 @@ def _kept_sizes(spec: Spec, shape: torch.Size) -> dict[str, int]:
     return sizes | (scarf.kept_sizes(spec, shape[0]) if spec.span else {})
 
 
-def _call(spec: Spec, shape: torch.Size, strides: Strides, threads: int) -> Call:
+def _call(spec: Spec, shape: torch.Size, strides: Strides, keep: bool, threads: int) -> Call:
     grid = Grid.of(shape[0], shape[1], shape[2], shape[3], spec.geometry)
-    return Call(spec, grid, strides, _kept_sizes(spec, shape), threads)
+    return Call(spec, grid, strides, _kept_sizes(spec, shape), keep, threads)
 
 
 @lru_cache(PROGRAMS)
 def _plan_forward(
-    spec: Spec, shape: torch.Size, strides: Strides, channels_last: bool, threads: int
+    spec: Spec, shape: torch.Size, strides: Strides, channels_last: bool, keep: bool, threads: int
 ) -> tuple[Program, tuple[int, int, int, int], int, int]:
     """The program, the output's shape, and the sizes of the statistics and of what is kept."""
-    call, width = _call(spec, shape, strides, threads), sum(spec.norm_widths())
+    call, width = _call(spec, shape, strides, keep, threads), sum(spec.norm_widths())
     program, grid = call.program, call.grid
     y, means = program.place(), program.place()
     statistics = Statistics(means, program.scratch(width), means + width)
@@ -85,7 +90,7 @@ def _plan_backward(
     spec: Spec, shape: torch.Size, strides: Strides, dy_strides: Strides, channels_last: bool, threads: int
 ) -> tuple[Program, int]:
     """The program, and the size of the parameters' gradients, which start at zero."""
-    call, sizes = _call(spec, shape, strides, threads), spec.parameter_sizes()
+    call, sizes = _call(spec, shape, strides, True, threads), spec.parameter_sizes()
     program, grid = call.program, call.grid
     dy = to_rows(program, program.place(), dy_strides, grid.batch, spec.outputs, grid.pixels)
     out, grads, pixels = program.place(), side_by_side(program.place(), sizes), grid.height * grid.width
@@ -107,16 +112,20 @@ def _run(program: Program, spec: Spec, tensors: list[Tensor], maps: list[Tensor]
     weights = [t if t.dtype is torch.float32 and t.is_contiguous() else t.float().contiguous() for t in tensors]
     if [weight.numel() for weight in weights] != spec.tensor_sizes():
         raise RuntimeError("a weight inside the layer was replaced by one of another size")
-    program.run([*map(word, _numbers(spec, spec.by_name(weights))), *addresses(weights + maps)])
+    starts = addresses(weights + maps)
+    program.run([*map(word, _numbers(spec, spec.by_name(starts))), *starts])
 
 
-def _numbers(spec: Spec, weights: dict[str, Any]) -> tuple[float, float, float]:
+def _numbers(spec: Spec, starts: dict[str, Any]) -> tuple[float, float, float]:
     """The activation's slope, and the weights of SCARF and MEFE."""
-    slope = weights["slope"].item() + (not spec.normed) if spec.span else 0.0
-    if "logit" not in weights:
+
+    def read(name: str) -> float:
+        return c_float.from_address(starts[name]).value  # on a cold cache, `item` takes as long as a small kernel
+
+    slope = read("slope") + (not spec.normed) if spec.span else 0.0
+    if "logit" not in starts:
         return slope, 1.0, 1.0
-    start = weights["start"].item()
-    alpha, first = (0.5 + 0.5 * math.tanh(logit / 2) for logit in (start + weights["logit"].item(), start))
+    alpha, first = (0.5 + 0.5 * math.tanh(logit / 2) for logit in (read("start") + read("logit"), read("start")))
     return slope, alpha if spec.normed else alpha / first, 1 - alpha
 
 

@@ -38,7 +38,8 @@ def procedure(function: Function) -> Function:
 def _register(function: Function, forceinline: bool) -> Function:
     @functools.cache
     def lowered(*kinds: types.Type) -> Any:
-        flags, target = compiler.Flags(), cpu_target.target_context
+        flags: Any = compiler.Flags()
+        target = cpu_target.target_context
         flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
         flags.error_model, flags.forceinline = "numpy", forceinline
         library = _Fragment(target.codegen(), function.__name__)

@@ -69,7 +69,8 @@ class kernel:
 
     def bind(self, tasks: int, threads: int, arguments: tuple[Any, ...]) -> tuple[Any, list[Any]]:
         """The compiled function and its frame: a word for each argument, then the sequences that words point to."""
-        kinds, words, tail = [], [0, tasks, threads], []
+        kinds, words = [], [0, tasks, threads]
+        tail: list[Any] = []
         for argument in arguments:
             if isinstance(argument, list | tuple):
                 kinds.append((_kind(argument[0]),) if isinstance(argument, list) else type(argument))

@@ -39,7 +39,7 @@ class Strides(NamedTuple):
 
 def readable(x: Tensor) -> tuple[Tensor, Strides]:
     """(N, C, H, W) in float32. A slice of the channels, in either layout, is not copied."""
-    x = x.float()
+    x = x if x.dtype is torch.float32 else x.float()
     sample, channel, row, column = x.stride()
     _, channels, height, width = x.shape
     if row == width * column and 1 in (channel, column):

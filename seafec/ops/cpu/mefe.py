@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 from seafec.ops.cpu import context_kernels, edge_kernels, norm_kernels
 from seafec.ops.cpu.call import Call, Statistics
 from seafec.ops.cpu.launch import Place
-from seafec.ops.cpu.matmul import Product
 from seafec.ops.cpu.matmul_backward import rows_gradient, weights_gradient
 from seafec.ops.cpu.patches import Grid
 from seafec.ops.cpu.program import NOWHERE
@@ -51,30 +50,13 @@ def forward(call: Call, statistics: Statistics) -> tuple[Any, ...]:
             _fold(call, maps, range(stage, stage + 1) if batched else range(3), statistics)
         return _affine(call, maps, stage)
 
-    launch(
-        context_kernels.pool_and_reduce,
-        stripes,
-        reduced,
-        kept["pooled"],
-        call.x,
-        weights["reduce"],
-        scales,
-        call.grid,
-        maps,
-    )
+    pooling = reduced, kept["pooled"], call.x, weights["reduce"], scales, call.grid, maps
+    launch(context_kernels.pool_and_reduce, stripes, *pooling)
     launch(norm_kernels.rectify, stripes, hidden, reduced, settle_norms(REDUCE, reduced), scales, maps)
     launch(context_kernels.spread, stripes, spread, hidden, weights["spread"], False, NOWHERE, NOWHERE, scales, maps)
     launch(norm_kernels.rectify, stripes, context, spread, settle_norms(SPREAD, spread), scales, maps)
-    launch(
-        edge_kernels.mix_edges,
-        stripes * maps.tiles_across,
-        kept["mixed"],
-        context,
-        weights["edge"],
-        weights["mix"],
-        scales,
-        maps,
-    )
+    mixing = kept["mixed"], context, weights["edge"], weights["mix"], scales, maps
+    launch(edge_kernels.mix_edges, stripes * maps.tiles_across, *mixing)
     return context, kept["mixed"], settle_norms(GATE, kept["mixed"]), weights["fuse"], call.mefe_scale, scales, maps
 
 
@@ -87,11 +69,8 @@ def backward(call: Call, dy: Place, dx: Place, grads: dict[str, Place]) -> None:
 def _edges_backward(call: Call, maps: Maps, dy: Place, grads: dict[str, Place]) -> Place:
     """Returns the gradient of the upsampled contexts."""
     program, kept, weights, scales = call.program, call.kept, call.weights, list(call.spec.scales)
-    pixels, width, tiles = (
-        maps.batch * call.grid.pixels,
-        maps.scales * maps.pitch,
-        maps.batch * maps.tiles_down * maps.tiles_across,
-    )
+    pixels, width = maps.batch * call.grid.pixels, maps.scales * maps.pitch
+    tiles = maps.batch * maps.tiles_down * maps.tiles_across
     features, d_features, d_mixed, d_filtered, filtered = (program.scratch(pixels * width) for _ in range(5))
     fuse, mix = fuse_product(call.spec.outputs, padded(call.spec.outputs), maps), mix_product(width, maps)
 
@@ -103,8 +82,8 @@ def _edges_backward(call: Call, maps: Maps, dy: Place, grads: dict[str, Place]) 
     for index in range(maps.scales):
         at = index * maps.pitch
         rows_gradient(program, d_filtered + at, d_mixed + at, weights["mix"] + index * maps.each**2, pixels, mix)
-    sums, sources = program.scratch(tiles * width * 9), (d_filtered, kept["context"], weights["edge"], scales, maps)
-    program.launch(edge_kernels.edges_backward, tiles, d_features, filtered, sums, *sources)
+    sums, edges = program.scratch(tiles * width * 9), (d_filtered, kept["context"], weights["edge"], scales, maps)
+    program.launch(edge_kernels.edges_backward, tiles, d_features, filtered, sums, *edges)
     _add_up_filters(call, maps, grads["edge"], sums, tiles, flip=False)
     for index in range(maps.scales):
         at = index * maps.pitch
@@ -121,21 +100,11 @@ def _contexts_backward(call: Call, maps: Maps, d_features: Place, dx: Place, gra
 
     program.launch(edge_kernels.upsample_backward, stripes, d_spread, d_features, scales, maps)
     _norms_backward(call, maps, SPREAD, kept["spread"], d_spread, d_spread, grads)
-    program.launch(
-        context_kernels.spread,
-        stripes,
-        d_reduced,
-        d_spread,
-        weights["spread"],
-        True,
-        kept["hidden"],
-        sums,
-        scales,
-        maps,
-    )
+    spreading = d_reduced, d_spread, weights["spread"], True, kept["hidden"], sums, scales, maps
+    program.launch(context_kernels.spread, stripes, *spreading)
     _add_up_filters(call, maps, grads["spread"], sums, stripes, flip=True)
     _norms_backward(call, maps, REDUCE, kept["reduced"], d_reduced, d_reduced, grads)
-    product: Product = reduce_product(grid.channels, maps)
+    product = reduce_product(grid.channels, maps)
     for norm, weight in zip(_norms(call, maps, REDUCE), weights["reduce"], strict=True):
         d_rows, at = d_reduced + norm.first_row * maps.pitch, norm.first_row * grid.pitch
         d_weight = grads["reduce"] + norm.scale * maps.each * grid.channels

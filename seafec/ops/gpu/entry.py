@@ -24,6 +24,9 @@ def forward(spec: Spec, channels_last: bool, x: Tensor, tensors: list[Tensor]) -
     return [y, statistics, kept, packed]
 
 
+infer = forward
+
+
 def backward(
     spec: Spec, channels_last: bool, x: Tensor, tensors: list[Tensor], kept: list[Tensor], upstream: Tensor
 ) -> list[Tensor]:
