@@ -10,12 +10,12 @@ from functools import partial
 from pathlib import Path
 
 import torch
+from common.flags import make_parser, number, run_script, script_needs
 from torch import nn
 
 import seafec
-from seafec.extras import needs
 
-with needs("examples"):
+with script_needs("examples"):
     import pandas as pd
     import timm
     from classification.branches import branch_effects
@@ -24,7 +24,6 @@ with needs("examples"):
     from classification.photos import Photos, find_photos
     from classification.training import SCHEDULES, fit, predict
     from common.cost import measure_cost
-    from common.flags import make_parser, number, run_script
     from common.processes import is_main
     from common.sweep import Run, sweep
     from common.variants import apply_variant

@@ -15,15 +15,15 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from common.flags import count, run_script, script_needs
 from torch import Tensor, nn
 
 import seafec
-from seafec.extras import needs
 
 # The literal layers live in tests/. It goes first because Ultralytics installs a package of that name.
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-with needs("examples"):
+with script_needs("examples"):
     import pandas as pd
     import timm
     from classification.classifier import Classifier, scores
@@ -31,7 +31,6 @@ with needs("examples"):
     from classification.photos import Photos, find_photos
     from classification.training import fit, predict
     from common.cost import seconds_per_call
-    from common.flags import count, run_script
     from matplotlib.figure import Figure
 
     from seafec.data.folders import ClassFolders, read_class_folders

@@ -8,14 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from common import flags
-from common.cost import measure_cost
-from common.processes import world_size
-from common.sweep import Run, sweep
 from common.variants import apply_variant, patch_arguments
 
-from seafec.extras import needs
-
-with needs("ultralytics"):
+with flags.script_needs("ultralytics,examples"):
+    from common.cost import measure_cost
+    from common.processes import world_size
+    from common.sweep import Run, sweep
     from detection.dataset import Dataset, Parts, lay_out, read_dataset
     from detection.figures import plot_predictions
     from detection.trainer import trainer_class

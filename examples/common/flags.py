@@ -4,13 +4,14 @@ import argparse
 import math
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 
 from common.variants import VARIANTS
-from seafec.extras import MissingExtraError
+from seafec.extras import MissingExtraError, needs
 
 
 def number(kind: type, low: float, high: float = math.inf, *, exclusive: bool = False) -> Callable[[str], float]:
@@ -68,6 +69,16 @@ def make_parser(
     add("--new-decay-mult", type=number(float, 0), default=1.0, help="multiplies their weight decay")
     parser.set_defaults(**recipe)
     return parser
+
+
+@contextmanager
+def script_needs(extras: str) -> Iterator[None]:
+    """Wrap a script's imports, so that a missing extra is reported in one line."""
+    try:
+        with needs(extras):
+            yield
+    except MissingExtraError as error:
+        sys.exit(f"error: {error}")
 
 
 def run_script(main: Callable[[], object]) -> None:

@@ -1,6 +1,9 @@
+import runpy
 import shutil
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -129,3 +132,13 @@ def test_bad_flags_are_named(flags, capsys):
 def test_bad_input_ends_a_script_with_one_line(tmp_path):
     with pytest.raises(SystemExit, match=r"^error: .*missing"):
         run_script((tmp_path / "missing").read_text)
+
+
+@pytest.mark.parametrize("script", ["classify", "demo", "detect", "segment"])
+def test_a_missing_extra_is_one_line(script, monkeypatch):
+    for name in [name for name in sys.modules if name.startswith(("common.", "classification"))]:
+        monkeypatch.delitem(sys.modules, name)
+    monkeypatch.setitem(sys.modules, "pandas", None)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    with pytest.raises(SystemExit, match=r"^error: pandas is not installed.*pip install .*examples"):
+        runpy.run_path(str(Path(compare.__file__).parents[1] / f"{script}.py"), run_name="__main__")
