@@ -109,7 +109,7 @@ def test_the_papers_recipe_is_the_default(field, variant):
     paths = ["--images", str(field / "images"), "--masks", str(field / "masks"), "--classes", *tiny.CLASSES]
     args = parse_flags(None, [*paths, "--model", "msea-net", "--against-rest", "--variants", variant])
     config = run_config(args, FieldData(args), planned_runs(args)[0])
-    assert config.optim_wrapper.optimizer == {"type": "Adam", "lr": 2e-3}
+    assert config.optim_wrapper.optimizer == {"type": "Adam", "lr": 2e-3, "fused": True}
     assert (config.train_dataloader.batch_size, config.train_cfg.max_epochs) == (64, 200)
     assert config.train_dataloader.dataset.patches == {"size": 256, "min_weed": 0.03, "weeds": ["weed"], "scale": 1}
     assert "patches" not in config.val_dataloader.dataset
