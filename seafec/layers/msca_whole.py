@@ -21,18 +21,22 @@ _SE = ["AdaptiveAvgPool2d", "Conv2d", "ReLU", "Conv2d", "Sigmoid"]
 
 def run_on_gpu(block: Any, x: Tensor) -> Tensor | None:
     """The output of an intact block, or None if the kernels do not fit it or `x`."""
-    described = _describe(block)
-    if described is None or block.out_channels % 32 or x.dim() != 4 or x.shape[1] != described[0][0].shape[1]:
+    if block.out_channels % 32 or x.dim() != 4 or x.shape[1] != block.in_channels:
+        return None
+    if (described := _describe(block)) is None:
         return None
     return load("seafec.ops.gpu.msca_steps").forward(x, described[0], compute_dtype(x), described[1])
 
 
 def finish_on_cpu(block: Any, raw: Tensor) -> Tensor | None:
     """The same from the output of the block's first conv, on (N, H, W, C)."""
-    if is_recorded() or not is_cpu_float32(raw) or (described := _describe(block)) is None:
+    if is_recorded() or not is_cpu_float32(raw):
         return None
     kernels = load("seafec.ops.cpu.msca")
-    if not kernels.fits(block.out_channels) or any(tensor.dtype is not torch.float32 for tensor in described[0]):
+    if not kernels.fits(block.out_channels):
+        return None
+    described = _describe(block)
+    if described is None or any(tensor.dtype is not torch.float32 for tensor in described[0]):
         return None
     return kernels.forward(raw, *described)
 

@@ -64,7 +64,7 @@ def convolve_3x3(task: int, y: Floats, norm: Pointers, slope: float, weight: Flo
 @inline
 def _multiply(y: Floats, x: Floats, panels: Floats, step: int, other: Floats, count: int, b: Bands) -> None:
     product = pointwise.Product(count, b.channels, b.channels, 1, step)
-    multiply_band(y, x, panels, other, count, 0, b.channels, step, product)
+    multiply_band(y, x, panels, other, count, 0, b.channels, product)
 
 
 @kernel

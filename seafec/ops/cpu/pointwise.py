@@ -69,12 +69,12 @@ def pack(task: int, panels: Floats, weight: Floats, bias: Floats, p: Product) ->
 def _multiply(task: int, y: Floats, x: Floats, panels: Floats, other: Floats, p: Product) -> None:
     start, low = task // p.slabs * BAND, task % p.slabs * SLAB
     at, count = start * p.outputs, min(BAND, p.pixels - start)
-    multiply_band(y + at, x + start * p.inputs, panels, other + at, count, low, min(low + SLAB, p.outputs), p.step, p)
+    multiply_band(y + at, x + start * p.inputs, panels, other + at, count, low, min(low + SLAB, p.outputs), p)
 
 
 @procedure
 def multiply_band(
-    y: Floats, x: Floats, panels: Floats, other: Floats, pixels: int, low: int, high: int, step: int, p: Product
+    y: Floats, x: Floats, panels: Floats, other: Floats, pixels: int, low: int, high: int, p: Product
 ) -> None:
     """Outputs `low` to `high` of a few pixels. Meanwhile it fetches the next band of `x`."""
     for output in range(low, high, PANEL):
@@ -88,10 +88,10 @@ def multiply_band(
             sums = load_sums(panel, 0, count, TWO)
             for index in range(p.inputs):
                 sums = add_outer(rows, p.inputs, count, index, load(panel + (index + 1) * PANEL, TWO), sums)
-            if step == RELU:
+            if p.step == RELU:
                 sums = maximum(sums, 0.0)
-            elif step == TIMES:
+            elif p.step == TIMES:
                 sums *= load_sums(other + at, p.outputs, count, TWO)
-            elif step == PLUS:
+            elif p.step == PLUS:
                 sums += load_sums(other + at, p.outputs, count, TWO)
             store_sums(y + at, p.outputs, count, sums)
