@@ -2,12 +2,16 @@
 
 import json
 import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from seafec.layers.base import ConvLike
@@ -29,14 +33,8 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
         name: tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
         for name, tensor in model.state_dict().items()
     }
-    path = Path(path)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        save_file(tensors, partial, {"format": "pt", "seafec": json.dumps({"format": FORMAT, "layers": recipe})})
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    metadata = {"format": "pt", "seafec": json.dumps({"format": FORMAT, "layers": recipe})}
+    _write(Path(path), safetensors.torch.save(tensors, metadata))
 
 
 def load(model: nn.Module, path: str | os.PathLike[str]) -> nn.Module:
@@ -47,18 +45,56 @@ def load(model: nn.Module, path: str | os.PathLike[str]) -> nn.Module:
     recipe, tensors = _read(path)
     host = _unwrapped(model)
     registry.load_adapters(host)
-    convs = dict(named_convs(host))
     try:
-        layers = _build(recipe, convs)
-        with swapped(host, layers):
-            _check_tensors(host.state_dict(), tensors)
-            registry.finish(host)
-    except ValueError as error:
-        raise ValueError(f"{path} does not fit this {type(host).__name__}: {error}") from error
-    for name, layer in layers.items():
-        layer.apply_norm_settings(recipe[name]["norms"])
-    host.load_state_dict(tensors, assign=any(parameter.is_meta for parameter in host.parameters()))
+        with _restored_on_error(host):
+            layers = _build(recipe, dict(named_convs(host)))
+            with swapped(host, layers):
+                _check_tensors(host.state_dict(), tensors)
+                registry.finish(host)
+            for name, layer in layers.items():
+                layer.apply_norm_settings(recipe[name]["norms"])
+            host.load_state_dict(tensors, assign=any(parameter.is_meta for parameter in host.parameters()))
+    except (ValueError, KeyError, TypeError, AttributeError) as error:  # the last three: a recipe that was edited
+        cause = error if isinstance(error, ValueError) else repr(error)
+        raise ValueError(f"{path} does not fit this {type(host).__name__}: {cause}") from error
     return model
+
+
+@contextmanager
+def _restored_on_error(model: nn.Module) -> Iterator[None]:
+    """Put back every module's children, attributes and values if the block raises, wherever it has got to."""
+    parts = "_modules", "_parameters", "_buffers"
+    attributes = [(own, own | {part: own[part].copy() for part in parts}) for own in map(vars, model.modules())]
+    values = [(tensor, tensor.to("cpu", copy=True)) for tensor in model.state_dict().values() if not tensor.is_meta]
+    try:
+        yield
+    except BaseException:
+        for own, before in attributes:
+            own.clear()
+            own.update(before)
+        with torch.inference_mode():  # in which any tensor can be written
+            for tensor, value in values:
+                if not torch.equal(tensor.cpu(), value):
+                    tensor.copy_(value)
+        raise
+
+
+def _write(path: Path, content: bytes) -> None:
+    """As `open` would, with links followed and permissions kept, except that a failure leaves the old file whole."""
+    if path.exists() and not path.is_file():  # a pipe or a device must not be replaced
+        path.write_bytes(content)
+        return
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        partial.touch()
+        if path.exists():
+            shutil.copymode(path, partial)
+        partial.write_bytes(content)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def _read(path: str | os.PathLike[str]) -> tuple[Recipe, dict[str, Tensor]]:
@@ -70,7 +106,7 @@ def _read(path: str | os.PathLike[str]) -> tuple[Recipe, dict[str, Tensor]]:
             header = json.loads(metadata["seafec"])
             check_format(header["format"], str(path))
             return header["layers"], {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-    except SafetensorError as error:
+    except (SafetensorError, json.JSONDecodeError, KeyError, TypeError) as error:
         raise ValueError(f"{path} is cut short, or is not a file from seafec.save ({error})") from error
 
 

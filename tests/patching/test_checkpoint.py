@@ -1,8 +1,13 @@
 import copy
 import json
+import os
+import resource
+import stat
+from contextlib import contextmanager
 
 import pytest
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import nn
 
@@ -18,6 +23,17 @@ def trained(targets="*", **arguments):
     model = stock()
     seafec.patch(model, targets=targets, **arguments)
     return randomized(model).eval()
+
+
+@contextmanager
+def unchanged(model):
+    def outline():
+        return [(module, getattr(module, "eps", None), [*map(id, module.parameters())]) for module in model.modules()]
+
+    before, state = outline(), copy.deepcopy(model.state_dict())
+    yield model
+    assert outline() == before
+    torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
 
 
 @pytest.fixture
@@ -71,12 +87,92 @@ def test_wrapped_shared_and_stock_models(path):
 )
 def test_another_recipe_or_model_is_named_and_nothing_changes(target, message, path):
     seafec.save(trained("2"), path)
-    model = target()
-    modules, state = list(model.modules()), copy.deepcopy(model.state_dict())
-    with pytest.raises(ValueError, match=message):
+    with unchanged(target()) as model, pytest.raises(ValueError, match=message):
         seafec.load(model, path)
-    assert list(model.modules()) == modules
-    torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("target", [stock, trained])
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda entry: entry.pop("norms"),
+        lambda entry: entry["norms"].update(missing={"eps": 1, "momentum": 1}),
+        lambda entry: entry["arguments"].update(unknown=1),
+        lambda entry: entry.update(layer="unknown"),
+        lambda entry: entry.update(arguments=None),
+    ],
+)
+def test_an_edited_recipe_changes_nothing(edit, target, path):
+    source = trained()
+    source[0].mefe.norm.eps = 0.5
+    seafec.save(source, path)
+    with safe_open(path, "pt") as file:
+        header = json.loads(file.metadata()["seafec"])
+    edit(header["layers"]["2"])
+    save_file(load_file(path), edited := path.with_name("edited"), {"seafec": json.dumps(header)})
+    with unchanged(target()) as model, pytest.raises(ValueError, match="edited does not fit"):
+        seafec.load(model, edited)
+
+
+@pytest.mark.parametrize("target", [stock, lambda: trained("2"), lambda: stock().to("meta")])
+@pytest.mark.parametrize("error", [RuntimeError, KeyboardInterrupt])
+def test_a_failure_after_weights_were_written_changes_nothing(target, error, path):
+    def fail(*_):
+        raise error
+
+    seafec.save(trained("2"), path)
+    model = target()
+    model.register_load_state_dict_post_hook(fail)
+    with unchanged(model), pytest.raises(error):
+        seafec.load(model, path)
+
+
+def test_a_model_that_cannot_be_written_to_is_unchanged(path):
+    seafec.save(trained("2"), path)
+    with torch.inference_mode():
+        model = stock()
+    with unchanged(model), pytest.raises(RuntimeError, match="inference tensor"):
+        seafec.load(model, path)
+
+
+@pytest.mark.parametrize("umask", [0o002, 0o027])
+def test_a_new_file_obeys_the_umask_and_an_old_one_keeps_its_mode(umask, path):
+    before = os.umask(umask)
+    try:
+        seafec.save(stock(), path)
+        assert stat.S_IMODE(path.stat().st_mode) == 0o666 & ~umask
+        path.chmod(0o604)
+        seafec.save(stock(), path)
+        assert stat.S_IMODE(path.stat().st_mode) == 0o604
+    finally:
+        os.umask(before)
+
+
+def test_save_writes_through_a_link(path, tmp_path):
+    (link := tmp_path / "latest").symlink_to(path.relative_to(tmp_path))
+    for model in trained(), trained():  # the first time, the link leads nowhere yet
+        seafec.save(model, link)
+        assert link.is_symlink()
+        torch.testing.assert_close(load_file(path), model.state_dict())
+
+
+def test_save_writes_into_a_pipe(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
+        seafec.save(stock(), pipe)
+        assert pipe.is_fifo() and b"seafec" in reader.read()
+
+
+def test_a_full_disk_leaves_the_old_file(path):
+    seafec.save(stock(), path)
+    old, limits = path.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
+    try:
+        with pytest.raises(OSError, match="too large"):
+            seafec.save(trained(), path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert [file.read_bytes() for file in path.parent.iterdir()] == [old]
 
 
 def test_other_files_are_named(path):
@@ -87,6 +183,8 @@ def test_other_files_are_named(path):
         (lambda: torch.save(tensors, path), r"not a file from seafec\.save"),
         (lambda: save_file(tensors, path), "no patch recipe"),
         (lambda: save_file(tensors, path, {"seafec": json.dumps({"format": 99})}), "upgrade seafec"),
+        (lambda: save_file(tensors, path, {"seafec": "{"}), r"not a file from seafec\.save"),
+        (lambda: save_file(tensors, path, {"seafec": "[]"}), r"not a file from seafec\.save"),
     ]:
         write()
         with pytest.raises(ValueError, match=message):
