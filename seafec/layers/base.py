@@ -5,8 +5,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from seafec.layers.fused import run_fused
 from seafec.layers.stored import StoredModule
+from seafec.ops.describe import run_fused
 from seafec.ops.dispatch import choose, is_traced, why_plain
 from seafec.ops.geometry import Geometry
 from seafec.ops.layer import is_channels_last

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from seafec.layers.base import ConvLike, Device, Size, fusable, whole
-from seafec.layers.norms import normalize
 from seafec.ops import reference
+from seafec.ops.norms import normalize
 
 
 @fusable

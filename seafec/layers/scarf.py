@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from seafec.layers.base import ConvLike, Device, Size, fusable, knows
-from seafec.layers.norms import normalize
 from seafec.layers.takeover import conv_arguments, match_state, refuse_conv_weights
 from seafec.ops import reference
 from seafec.ops.dispatch import is_traced
+from seafec.ops.norms import normalize
 from seafec.ops.reference import plus_identity
 
 

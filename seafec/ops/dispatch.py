@@ -26,6 +26,10 @@ class BackendError(RuntimeError):
     """A forced backend cannot run this call."""
 
 
+class KernelError(BackendError):
+    """A kernel could not be compiled. Nothing has been written yet, so the reference path can take over."""
+
+
 @contextmanager
 def backend(name: str) -> Iterator[None]:
     """Force `"reference"`, `"numba"` or `"triton"` inside a `with` block. The default is `"auto"`."""
@@ -124,10 +128,10 @@ def _why_not(name: str, layer: nn.Module, x: Tensor, backends: Sequence[str]) ->
     weight = [*layer.parameters(), x][0] if torch.compiler.is_compiling() else next(layer.parameters(), x)
     if weight.device != x.device or (weight.dtype != x.dtype and not torch.is_autocast_enabled(x.device.type)):
         return f"the input is {x.dtype} on {x.device}, but the weights are {weight.dtype} on {weight.device}"
-    return _why_not_on(name, x.device, _forced != "auto")
+    return why_not_on(name, x.device, _forced != "auto")
 
 
-def _why_not_on(name: str, device: torch.device, forced: bool) -> str:
+def why_not_on(name: str, device: torch.device, forced: bool) -> str:
     if not forced and device.type not in ("cpu", "cuda"):
         return f"it does not run on {device}"
     if name not in _import_errors:
@@ -140,5 +144,5 @@ def _why_not_on(name: str, device: torch.device, forced: bool) -> str:
 
 
 # What torch.compiler.assume_constant_result does, without the second that importing dynamo takes.
-_why_not_on._dynamo_marked_constant = True  # type: ignore[attr-defined]
+why_not_on._dynamo_marked_constant = True  # type: ignore[attr-defined]
 _dynamo_is_exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]

@@ -104,7 +104,7 @@ def _fake(x: Tensor, parameters: list[Tensor], buffers: list[Tensor], backend: s
     spec, entry, tensors = Spec.unflatten(*fields), _entry(backend), parameters + buffers
     y = _empty_map((x.shape[0], spec.outputs, *map(spec.geometry.output_size, x.shape[2:])), spec.dtype, x, last)
     statistics = x.new_empty(2 * sum(spec.norm_widths()), dtype=entry.weights_dtype(tensors))
-    return [y, statistics, *entry.empty_kept(spec, x, tensors)]
+    return [y, statistics, *entry.empty_saved(spec, x, tensors)]
 
 
 def _fake_backward(kept: list[Tensor], upstream: Tensor, *call: Any) -> list[Tensor]:

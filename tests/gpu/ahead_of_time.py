@@ -11,7 +11,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import seafec
-from seafec.layers.fused import describe
+from seafec.ops.describe import describe
 from seafec.ops.gpu import layer, msca_steps, steps
 
 

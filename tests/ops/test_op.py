@@ -4,7 +4,7 @@ import torch
 import seafec
 from benchmarks.suite.layers import inputs_kept
 from seafec import MEFE, SCARF, SEAFEC
-from seafec.layers.fused import describe
+from seafec.ops.describe import describe
 from tests.parity import error
 from tests.twins import randomized
 

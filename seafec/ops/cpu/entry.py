@@ -46,7 +46,7 @@ def backward(
     return [dx.to(dtype), flat]
 
 
-def empty_kept(spec: Spec, x: Tensor, tensors: list[Tensor]) -> list[Tensor]:
+def empty_saved(spec: Spec, x: Tensor, tensors: list[Tensor]) -> list[Tensor]:
     return [x.new_empty(sum(_kept_sizes(spec, x.shape).values()), dtype=torch.float32)]
 
 

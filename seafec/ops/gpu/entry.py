@@ -41,7 +41,7 @@ def backward(
     return [x_grad, packed_grad]
 
 
-def empty_kept(spec: Spec, x: Tensor, tensors: list[Tensor]) -> list[Tensor]:
+def empty_saved(spec: Spec, x: Tensor, tensors: list[Tensor]) -> list[Tensor]:
     buffers = kept_buffers(spec, x.shape[0], *map(spec.geometry.output_size, x.shape[2:])).values()
     arena = x.new_empty(sum(round_up(size * dtype.itemsize, ALIGNMENT) for size, dtype in buffers), dtype=torch.uint8)
     return [arena, x.new_empty(sum(tensor.numel() for tensor in tensors), dtype=weights_dtype(tensors))]

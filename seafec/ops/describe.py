@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from seafec.layers import norms
 from seafec.ops import layer as op
+from seafec.ops import norms
 from seafec.ops.dispatch import compute_dtype
 from seafec.ops.spec import Spec
 

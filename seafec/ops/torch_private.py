@@ -1,0 +1,60 @@
+"""Every use of a private part of torch. When a new release breaks something, look here first."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
+from torch.autograd import forward_ad
+from torch.nn.modules import module as module_globals
+
+Function = TypeVar("Function", bound=Callable)
+
+flatten_tensors, unflatten_tensors = _flatten_dense_tensors, _unflatten_dense_tensors
+foreach_add_, foreach_lerp_ = torch._foreach_add_, torch._foreach_lerp_
+assert_on_device = torch._assert_async
+without_autocast = torch._C._DisableAutocast
+#: The library whose OpenMP threads torch runs on.
+NATIVE_LIBRARY = torch._C.__file__
+
+_HAS_EXPORT_FLAG = hasattr(torch.compiler, "_is_exporting_flag")  # torch 2.6 has none
+
+
+def constant_when_compiled(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, without the second that importing dynamo takes."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def is_traced(x: Tensor) -> bool:
+    """Whether something other than `torch.compile` is recording or transforming the ops on `x`."""
+    if torch.compiler.is_dynamo_compiling():
+        # The public is_exporting() is also true under torch.compile in some releases.
+        return torch.compiler._is_exporting_flag if _HAS_EXPORT_FLAG else _dynamo_is_exporting()
+    return (
+        type(x) not in (Tensor, nn.Parameter)
+        or torch._C._get_tracing_state() is not None
+        or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+    )
+
+
+@constant_when_compiled
+def _dynamo_is_exporting() -> bool:
+    return bool(torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().export)
+
+
+def is_watched() -> bool:
+    """Whether a dispatch mode, such as a memory tracker, expects to see every op."""
+    return not torch.compiler.is_dynamo_compiling() and torch._C._len_torch_dispatch_stack() > 0
+
+
+def has_global_hooks() -> bool:
+    return bool(module_globals._global_forward_hooks or module_globals._global_forward_pre_hooks)
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return bool(
+        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    )
