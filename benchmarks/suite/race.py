@@ -1,9 +1,6 @@
 """Time contenders against each other: outputs checked equal first, then interleaved rounds."""
 
-import math
 import random
-import statistics
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -11,11 +8,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-Run = Callable[[], Any]
+from seafec.check.timing import Run, gradients, inference, median_seconds
+
+__all__ = ["FLOORS", "OURS", "Race", "Row", "Run", "Settings", "gradients", "inference", "training_step"]
+
 OURS = "seafec"
 #: These compute something else, and show what the work would cost without our layers.
 FLOORS = ("Conv2d", "DeformConv2d", "stock")
-BURST, LEAST_ROUNDS = 0.04, 3
 
 
 class Settings(NamedTuple):
@@ -52,16 +51,9 @@ class Race:
 
     def run(self, settings: Settings) -> list[Row]:
         self._check({name: run() for name, run in self.contenders.items()})
-        times = {name: [_seconds(run)] for name, run in self.contenders.items()}
-        if not settings.quick:
-            # A burst lets the last contender's threads stop spinning before most of this one's calls.
-            repeats = {name: math.ceil(BURST / first[0]) for name, first in times.items()}
-            one_round = sum(repeats[name] * first[0] for name, first in times.items())
-            for _ in range(max(round(settings.seconds / one_round), LEAST_ROUNDS - 1)):
-                for name, run in self.contenders.items():
-                    times[name] += [_seconds(run) for _ in range(repeats[name])]
+        times = median_seconds(self.contenders, 0 if settings.quick else settings.seconds)
         labels = self.group, self.case, self.weights, self.mode, torch.get_num_threads()
-        return [Row(*labels, name, 1e3 * statistics.median(values), "ms") for name, values in times.items()]
+        return [Row(*labels, name, 1e3 * seconds, "ms") for name, seconds in times.items()]
 
     def _check(self, outputs: dict[str, Any]) -> None:
         ours = outputs.pop(OURS)
@@ -70,26 +62,6 @@ class Race:
                 error = (torch.as_tensor(output) - torch.as_tensor(ours)).norm() / torch.as_tensor(ours).norm()
                 if not error < 1e-4:
                     raise RuntimeError(f"{self.group}, {self.case}, {self.mode}: {name} differs by {error:.2g}")
-
-
-def inference(model: Callable[[Tensor], Any], x: Tensor) -> Run:
-    def run() -> Any:
-        with torch.no_grad():
-            return model(x)
-
-    return run
-
-
-def gradients(layer: nn.Module, x: Tensor, upstream: Tensor) -> Run:
-    """A layer's forward and backward pass, with the gradients of its input and of every parameter."""
-    x = x.detach().requires_grad_()
-
-    def run() -> Tensor:
-        y = layer(x)
-        torch.autograd.grad(y, [x, *layer.parameters()], upstream)
-        return y.detach()
-
-    return run
 
 
 def training_step(model: nn.Module, loss: Callable[[nn.Module], Tensor]) -> Run:
@@ -104,9 +76,3 @@ def training_step(model: nn.Module, loss: Callable[[nn.Module], Tensor]) -> Run:
         return value.detach()
 
     return run
-
-
-def _seconds(run: Run) -> float:
-    start = time.perf_counter()
-    run()
-    return time.perf_counter() - start
