@@ -40,5 +40,5 @@ $(VENV)/.everything: pyproject.toml | $(BIN)/python
 
 .venv-onedl/.ready: pyproject.toml
 	$(PYTHON) -m venv .venv-onedl
-	.venv-onedl/bin/pip install -q --no-compile -e . torchvision onedl-mmsegmentation onedl-mmcv onedl-mmengine pytest hypothesis
+	.venv-onedl/bin/pip install -q --no-compile -e ".[geo]" onnx torchvision onedl-mmsegmentation onedl-mmcv onedl-mmengine pytest hypothesis
 	touch $@

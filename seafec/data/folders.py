@@ -1,6 +1,7 @@
 """Read a folder of classes, with or without train, val and test folders."""
 
 import os
+import re
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,11 +9,14 @@ from pathlib import Path
 from seafec.data.images import list_images
 from seafec.data.splits import Split, k_folds, split
 
-PART_NAMES = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation"), "val"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
+PARTS = {"train": "train(ing)?", "val": "val(id(ation|ate)?)?|dev", "test": "test(ing)?|eval(uation)?|hold ?out"}
+
+
+def part_named(name: str) -> str | None:
+    """Which part of a split a name such as "Valid", "training_set", "TestData" or "train2017" stands for."""
+    words = re.sub(r"[\W\d_]+|(?<=[a-z])(?=[A-Z])", " ", name).casefold()
+    found = [part for part, pattern in PARTS.items() if re.search(rf"\b({pattern})(set|data|images)?\b", words)]
+    return found[0] if len(found) == 1 else None
 
 
 @dataclass(frozen=True)
@@ -85,10 +89,17 @@ def read_class_folders(folder: str | os.PathLike[str]) -> ClassFolders:
 
 def _parts_and_classes(folders: dict[Path, tuple[str, ...]]) -> dict[Path, tuple[str, str]]:
     for level in (0, 1):
-        parts = {path: PART_NAMES.get(names[level].casefold()) for path, names in folders.items() if len(names) > 1}
-        if any(parts.values()):
+        parts = {path: part_named(names[level]) for path, names in folders.items() if len(names) > 1}
+        if "train" in parts.values():
             return {path: (part, folders[path][1 - level]) for path, part in parts.items() if part}
     found = {path: ("train", names[0]) for path, names in folders.items() if names}
-    if misread := sorted({name for _, name in found.values() if name.casefold() in PART_NAMES}):
-        raise ValueError(f"The photos in {misread} are in no class. Put them in one folder for each class.")
+    misread = sorted({name for _, name in found.values() if part_named(name)})
+    if len(misread) > 1 or any(re.fullmatch("|".join(PARTS.values()), name.casefold()) for name in misread):
+        raise ValueError(f"The photos in {misread} are in no class. Put them in train/CLASS, test/CLASS and so on.")
+    inner = Counter(name for _, name in {names[:2] for names in folders.values() if len(names) > 1})
+    if len(shared := sorted(name for name, count in inner.items() if count > 1)) > 1:
+        raise ValueError(
+            f"The folders {sorted({name for _, name in found.values()})} share the subfolders {shared}, so either may "
+            "be the classes. Call a split's folders train, val and test, or put the photos directly in their class's."
+        )
     return found

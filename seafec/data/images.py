@@ -6,14 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
-from seafec.extras import needs
+from seafec.data.bands import RGB, match_bands, spell_bands
+from seafec.data.raster import UNREADABLE_SUFFIXES, Raster, open_raster
 
-with needs("examples"):
-    from PIL import Image, ImageOps
-
-SUFFIXES = frozenset({".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"})
-# Photos that Pillow cannot open. They are listed, so that they are refused by name and not left out in silence.
-UNSUPPORTED_SUFFIXES = frozenset({".arw", ".cr2", ".cr3", ".dng", ".heic", ".heif", ".nef"})
+_READABLE = "bmp gif img j2k jfif jp2 jpe jpeg jpg mpo pgm png pnm ppm tga tif tiff webp"
+SUFFIXES = frozenset(f".{name}" for name in _READABLE.split())
 SYSTEM_FOLDERS = frozenset({"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information"})
 
 
@@ -39,34 +36,38 @@ def _walk(folder: Path, ancestors: frozenset[Path]) -> Iterator[Path]:
             continue
         if path.is_dir():
             yield from _walk(path, ancestors | {real})
-        elif path.suffix.lower() in SUFFIXES | UNSUPPORTED_SUFFIXES:
+        elif path.suffix.lower() in SUFFIXES | UNREADABLE_SUFFIXES:  # so that the latter are refused by name
             yield path
 
 
-def open_image(path: str | os.PathLike[str]) -> Image.Image:
-    """The decoded image in its own mode (palette, 1-bit, 16-bit...), turned upright by its EXIF tag."""
-    try:
-        with Image.open(path) as image:
-            image.load()
-            ImageOps.exif_transpose(image, in_place=True)
-            return image
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        advice = " Convert it to JPEG or PNG." if Path(path).suffix.lower() in UNSUPPORTED_SUFFIXES else ""
-        raise ValueError(f"{path} cannot be read as an image: {error}.{advice}") from error
-
-
 def read_photo(path: str | os.PathLike[str]) -> np.ndarray:
-    """An upright (H, W, 3) uint8 RGB array. Alpha is dropped, and 16 bits are scaled to 8."""
-    image = open_image(path)
-    if image.mode == "F" or image.mode.startswith("I"):  # Pillow's own conversion clips these at 255
-        values = np.asarray(image)
-        top = 1 if image.mode == "F" else 65535
-        if not (values.min() >= 0 and values.max() <= top):
+    """An upright (H, W, 3) uint8 RGB array. Alpha is dropped, grey is repeated, and other depths are scaled to 8 bits.
+
+    Raises:
+        ValueError: If the file is damaged, or if that would lose bands or most of its levels.
+    """
+    with open_raster(path) as raster:
+        return as_photo(raster)[0]
+
+
+def as_photo(raster: Raster) -> tuple[np.ndarray, np.ndarray]:
+    """What `read_photo` returns, and which of its pixels hold data."""
+    names = list(raster.names.values())
+    if len(names) > 1:
+        if match_bands(names, [""] * 3) is None:
+            raise ValueError(f"{raster.path} has {spell_bands(names)}, and only grey or RGB photos can be used here.")
+        raster.choose(RGB if any(names) else names, raster.dtype)
+    pixels, valid = raster.read()
+    bits = raster.palette is None and raster.dataset.tags(1, "IMAGE_STRUCTURE").get("NBITS")
+    top = 1 if pixels.dtype.kind == "f" else 2 ** int(bits or min(8 * pixels.itemsize, 16)) - 1
+    if top != 255 or pixels.dtype != np.uint8:
+        pixels = np.where(valid, pixels, 0)
+        low, high = pixels.min(), pixels.max()
+        if low < 0 or high > top or 0 < high < top / 16:
             raise ValueError(
-                f"{path} holds values from {values.min()} to {values.max()}, outside a photo's 0 to {top}. "
-                "Save it with 8 or 16 bits a channel."
+                f"{raster.path} holds values from {low} to {high}, which do not suit a photo's range of 0 to {top}. "
+                "Scale it to 8 bits (gdal_translate -ot Byte -scale LOW HIGH)."
             )
-        image = Image.fromarray(np.rint(values * (255 / top)).astype(np.uint8))
-    elif "transparency" in image.info:
-        image = image.convert("RGBA")
-    return np.array(image.convert("RGB"))
+        pixels = np.rint(pixels * np.float32(255 / top)).astype(np.uint8)
+    pixels = pixels.transpose(1, 2, 0)
+    return np.ascontiguousarray(pixels if len(names) > 1 else pixels.repeat(3, 2)), valid

@@ -8,8 +8,10 @@ from dataclasses import asdict, dataclass
 
 import numpy as np
 
+from seafec.data.bands import band_name
+
 METADATA_KEY = "seafec"
-FORMAT = 1
+FORMAT = 2
 NODATA = 255  # in class maps, where 0 is a class
 
 
@@ -28,6 +30,8 @@ class SegmenterInfo:
         tile: The side of the training crops, in the model's pixels.
         scale: The factor by which the photos were resized before cropping: 0.5 halves each side.
         dtype: The type of the training images' pixels.
+        band_names: What each band is, such as "red" or "nir", so that they are found in any order.
+        resolution: The training images' metres a pixel on the ground, before `scale`.
     """
 
     classes: Sequence[str]
@@ -37,6 +41,8 @@ class SegmenterInfo:
     tile: int
     scale: float = 1.0
     dtype: str = "uint8"
+    band_names: Sequence[str] = ()
+    resolution: float | None = None
 
     def __post_init__(self) -> None:
         # Arrays and tensors become plain values, which compare and serialise.
@@ -44,6 +50,8 @@ class SegmenterInfo:
         self.colours = tuple(tuple(map(operator.index, colour)) for colour in self.colours)
         self.mean, self.std = tuple(map(float, self.mean)), tuple(map(float, self.std))
         self.tile, self.scale, self.dtype = operator.index(self.tile), float(self.scale), np.dtype(self.dtype).name
+        self.band_names = tuple(map(band_name, self.band_names)) or ("",) * self.bands
+        self.resolution = None if self.resolution is None else float(self.resolution)
 
         if not 2 <= len(self.classes) <= NODATA:
             raise ValueError(f"A class map holds 2 to {NODATA} classes, background included, not {len(self.classes)}.")
@@ -53,8 +61,10 @@ class SegmenterInfo:
             raise ValueError(f"Each colour is three values from 0 to 255, unlike {self.colours}.")
         if not self.mean or len(self.mean) != len(self.std) or not all(map(math.isfinite, self.mean)):
             raise ValueError(f"mean and std need one finite value for each band, not {self.mean} and {self.std}.")
-        for name, values in (("std", self.std), ("tile", [self.tile]), ("scale", [self.scale])):
-            if not all(0 < value < math.inf for value in values):
+        if len(self.band_names) != self.bands:
+            raise ValueError(f"There are {self.bands} bands but {len(self.band_names)} names for them.")
+        for name in "std", "tile", "scale", "resolution":
+            if not all(value is None or 0 < value < math.inf for value in np.ravel(getattr(self, name))):
                 raise ValueError(f"{name} must be positive, not {getattr(self, name)}.")
 
     @property

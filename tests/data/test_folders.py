@@ -69,3 +69,17 @@ def test_plantvillage_reads_as_it_is(real_data):
     folders = read_class_folders(real_data / "plantvillage")
     assert len(folders.classes) == 34
     assert [len(part) for part in folders.split(0)] == [1428, 408, 204]
+
+
+@pytest.mark.parametrize("layout", ["{part}/{name}", "{name}/{part}"])
+@pytest.mark.parametrize("names", [("training_set", "test_set"), ("TrainData", "Hold-out"), ("seg_train", "val2017")])
+def test_a_split_is_known_by_any_usual_name(tmp_path, layout, names):
+    make(tmp_path, *(layout.format(part=part, name=name) for part in names for name in ("valerian", "rust")))
+    folders = read_class_folders(tmp_path)
+    assert folders.classes == ["rust", "valerian"]
+    assert all(names[1] in folders.paths[index].parts for index in folders.split(0).test)
+
+
+def test_folders_that_may_be_a_split_or_the_classes_are_refused(tmp_path):
+    with pytest.raises(ValueError, match="either may be the classes"):
+        read_class_folders(make(tmp_path, "entrenamiento/roya", "entrenamiento/sana", "prueba/roya", "prueba/sana"))

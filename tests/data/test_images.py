@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from seafec.data.images import list_images, open_image, read_photo
+from seafec.data.images import list_images, read_photo
 
 RGB = np.random.default_rng(0).integers(0, 256, (6, 9, 3), dtype=np.uint8)
 GREY = RGB[..., 0]
@@ -13,7 +13,7 @@ GREY = RGB[..., 0]
     ("pixels", "expected"),
     [
         (RGB, RGB),
-        (np.dstack([RGB, GREY]), RGB),
+        (np.dstack([RGB, (GREY > 50) * np.uint8(255)]), RGB),
         (GREY, np.dstack([GREY] * 3)),
         (GREY.astype(np.uint16) * 257, np.dstack([GREY] * 3)),
         (GREY > 127, np.dstack([(GREY > 127) * 255] * 3)),
@@ -36,11 +36,10 @@ def test_exif_rotation_is_applied_once(tmp_path, suffix, orientation, turns):
     np.testing.assert_array_equal(read_photo(tmp_path / f"a{suffix}"), RGB)
 
 
-def test_a_palette_keeps_its_indices_until_it_is_read_as_a_photo(tmp_path):
+def test_a_palette_is_read_by_colour(tmp_path):
     image = Image.fromarray(GREY % 2)
     image.putpalette([0, 0, 0, 255, 0, 0])
     image.save(tmp_path / "a.png", transparency=bytes([10, 200]))
-    np.testing.assert_array_equal(open_image(tmp_path / "a.png"), GREY % 2)
     np.testing.assert_array_equal(read_photo(tmp_path / "a.png")[..., 0], GREY % 2 * 255)
 
 

@@ -59,6 +59,8 @@ FORMS = {
     "colour": (picture(COLOURS[TRUTH]), TRUTH),
     "palette": (palette(TRUTH, [(0, 0, 0), (128, 0, 0), (0, 128, 0)]), TRUTH),
     "0/255": (picture(WEED * 255), WEED),
+    "palette with white first": (palette(1 - WEED, [(255, 255, 255), (0, 0, 0)]), WEED),
+    "palette with black last": (palette(2 - TRUTH, COLOURS[::-1]), TRUTH),
     "1-bit": (picture(WEED > 0), WEED),
     "16-bit": (picture(TRUTH.astype(np.uint16) * 300), TRUTH),
     "16-bit 0/65535": (picture(WEED.astype(np.uint16) * 65535), WEED),
@@ -131,6 +133,11 @@ def test_palettes_go_by_colour_when_their_order_differs(save):
 def test_palettes_can_be_named_by_index(save, colours):
     folders = save(palette(TRUTH, colours))
     np.testing.assert_array_equal(first_mask(folders, {"weed": 2, "crop": 1, "soil": 0}), 2 - TRUTH)
+
+
+def test_0_is_not_guessed_where_it_may_be_black_or_an_index(save):
+    with pytest.raises(MaskError, match="0 could mean either"):
+        read_masks(*save(FORMS["palette with white first"][0]), ["soil=0", "weed=1"])
 
 
 def test_palette_indices_of_one_colour_are_not_merged_silently(save):

@@ -129,4 +129,4 @@ def test_a_stored_file_keeps_its_meaning():
 
 def test_a_later_format_asks_for_an_upgrade():
     with pytest.raises(ValueError, match="Upgrade"):
-        SegmenterInfo.from_json('{"format": 2}')
+        SegmenterInfo.from_json('{"format": 3}')

@@ -4,8 +4,7 @@ A label is one integer: a plain value (grey colours count as their value), a col
 """
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from pathlib import Path
@@ -38,24 +37,17 @@ class MaskFile:
     damage: str | None  # why the file cannot hold exact labels
 
 
-@contextmanager
-def open_header(path: Path) -> Iterator[Image.Image]:
-    """Open a picture without decoding it, and name it if it turns out to be broken."""
+def decode(path: Path) -> MaskFile:
     try:
-        with Image.open(path) as image:
-            yield image
+        with Image.open(path) as stored:
+            lossy = stored.format in ("JPEG", "MPO") or stored.info.get("compression") in ("jpeg", "tiff_jpeg")
+            if getattr(stored, "n_frames", 1) > 1 and not lossy:
+                raise MaskError(f"{path} has several pages or frames. Save the labels as one picture.")
+            if _has_16_bit_channels(stored):
+                raise MaskError(f"{path} has 16 bits in each of several channels. Save it with one channel, or 8 bits.")
+            image = ImageOps.exif_transpose(stored)
     except (OSError, SyntaxError, Image.DecompressionBombError) as error:
         raise MaskError(f"{path} cannot be read as an image: {error}") from error
-
-
-def decode(path: Path) -> MaskFile:
-    with open_header(path) as image:
-        lossy = image.format in ("JPEG", "MPO") or image.info.get("compression") in ("jpeg", "tiff_jpeg")
-        if getattr(image, "n_frames", 1) > 1 and not lossy:
-            raise MaskError(f"{path} has several pages or frames. Save the labels as one picture.")
-        if _has_16_bit_channels(image):
-            raise MaskError(f"{path} has 16 bits in each of several channels. Save it with one channel, or 8 bits.")
-        image = ImageOps.exif_transpose(image)
     damage = "is a JPEG, whose compression changes the labels" if lossy else None
     if image.mode == "L" or image.mode == "F" or image.mode.startswith("I"):
         values = np.asarray(image)

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 
-from seafec.data.images import open_image
 from seafec.data.masks.labels import (
     COLOUR,
     TRANSPARENT,
@@ -15,14 +14,13 @@ from seafec.data.masks.labels import (
     MaskError,
     decode,
     fills_square,
-    open_header,
     spell,
     spell_some,
 )
 from seafec.data.masks.legend import BLUR_ADVICE, IGNORE, Classes, Legend
 from seafec.data.masks.pairs import Pair, pair_files
+from seafec.data.raster import open_raster
 
-_ORIENTATION = 0x0112  # the EXIF tag
 _LARGEST_INDEX = 31  # darker than any grey that someone would paint with
 _NAME_THEM = "Name the classes to say what each label means."
 
@@ -133,16 +131,15 @@ class _Survey:
             self.labels.setdefault(label, pair.mask)
 
     def _check_size(self, pair: Pair, shape: tuple[int, ...]) -> None:
-        with open_header(pair.photo) as photo:
-            orientation = photo.getexif().get(_ORIENTATION, 1)
         try:
-            width, height = open_image(pair.photo).size  # decoded, so that a truncated photo is found now
+            with open_raster(pair.photo) as photo:
+                height, width = photo.read()[1].shape  # decoded, so that a truncated photo is found now
         except ValueError as error:
             raise MaskError(str(error)) from error
-        self.turned += orientation in range(2, 9)
+        self.turned += photo.turned
         if shape != (height, width):
             hint = ""
-            if orientation in (5, 6, 7, 8) and shape == (width, height):
+            if photo.swap and shape == (width, height):
                 hint = " once turned by its EXIF data. The mask seems to be drawn on the photo before that turn"
             raise MaskError(
                 f"The sizes differ: {pair.mask} is {shape[1]}x{shape[0]}, and {pair.photo} is {width}x{height}{hint}."
@@ -157,6 +154,11 @@ class _Survey:
         indices_fit = all(index in legend.classes for index, _ in self.entries)
         if by_value and not legend.snap and (not colours_fit or (indices_fit and self._look_alikes())):
             self._check_one_palette()
+            if self._palette_is_shuffled() and len(self.entries) == 2:
+                raise MaskError(
+                    f"{next(iter(self.entries.values()))} has a palette in which index 0 is not the black one, so 0 "
+                    f"could mean either. Name the classes by colour: {spell_some(label for _, label in self.entries)}."
+                )
             return replace(legend, by_index=True)
         self._refuse_look_alikes()
         return legend
@@ -172,7 +174,8 @@ class _Survey:
         self._refuse_mixed_encodings()
         order = sorted(self.labels, key=lambda label: -1 if label == TRANSPARENT else label)
         indices = dict(self.entries.keys())
-        if len(indices) == len(self.entries) == len(order) and set(indices.values()) == set(order):
+        one_palette = len(indices) == len(self.entries) == len(order) and set(indices.values()) == set(order)
+        if one_palette and not self._palette_is_shuffled():
             order = [indices[index] for index in sorted(indices)]  # one palette throughout: keep its order
             void = indices.get(IGNORE) if 1 in indices else None
         else:
@@ -199,6 +202,11 @@ class _Survey:
                         f"{self.labels[a]} marks with {spell(a)} and {self.labels[b]} with {spell(b)}, and no mask "
                         f"has both. These may be one class saved in two ways ({spell(b)}+{spell(a)}). {_NAME_THEM}"
                     )
+
+    def _palette_is_shuffled(self) -> bool:
+        """Editors and optimisers order a palette as they like. One that numbers classes starts with the background."""
+        labels = [-1 if label == TRANSPARENT else label for index, label in sorted(self.entries) if index != IGNORE]
+        return bool(labels) and labels[0] > min(labels) and (min(labels) <= 0 or max(labels) < COLOUR)
 
     def _look_alikes(self) -> tuple[int, Path] | None:
         """A colour that several indices of one palette share."""
