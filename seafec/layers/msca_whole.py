@@ -32,13 +32,13 @@ def finish_on_cpu(block: Any, raw: Tensor) -> Tensor | None:
     """The same from the output of the block's first conv, on (N, H, W, C)."""
     if is_recorded() or not is_cpu_float32(raw):
         return None
-    kernels = load("seafec.ops.cpu.msca")
-    if not kernels.fits(block.out_channels):
+    kernels = load("seafec.ops.cpu.msea")
+    if not kernels.msca_fits(block.out_channels):
         return None
     described = _describe(block)
     if described is None or any(tensor.dtype is not torch.float32 for tensor in described[0]):
         return None
-    return kernels.forward(raw, *described)
+    return kernels.msca_forward(raw, *described)
 
 
 def _describe(block: Any) -> tuple[list[Tensor], Settings] | None:

@@ -28,7 +28,7 @@ def _depthwise_reference(x: Tensor, filters: Tensor, bias: Tensor, dilation: int
 depthwise = FusedOp(
     "depthwise",
     "Tensor x, Tensor filters, Tensor bias, int dilation",
-    family="depthwise",
+    family="msea",
     fake=lambda x, *_: [x.new_empty(x.shape)],
     reference=_depthwise_reference,
 )
@@ -49,7 +49,7 @@ def _norm_act_reference(x: Tensor, weight: Tensor, bias: Tensor, eps: float, slo
 norm_act = FusedOp(
     "norm_act",
     "Tensor x, Tensor weight, Tensor bias, float eps, float slope",
-    family="norm_act",
+    family="msea",
     fake=_norm_act_fake,
     reference=_norm_act_reference,
     kept=1,
@@ -72,7 +72,7 @@ def plain_pointwise(x: Tensor, weight: Tensor, bias: Tensor | None, then: str, o
 pointwise = FusedOp(
     "pointwise",
     "Tensor x, Tensor weight, Tensor? bias, str then, Tensor? other",
-    family="pointwise",
+    family="msea",
     fake=lambda x, weight, *_: [x.new_empty((*x.shape[:-1], weight.shape[0]))],
     reference=lambda *arguments: [plain_pointwise(*arguments)],
 )

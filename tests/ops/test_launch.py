@@ -10,12 +10,12 @@ import torch
 from torch.utils.data import DataLoader
 
 from seafec import MSCA, SEAFEC
-from seafec.ops.cpu import launch, program
+from seafec.ops.cpu.runtime import launch, program
 from tests.twins import randomized
 
 ONE_KERNEL = """
 import torch
-from seafec.ops.cpu import layout
+from seafec.ops.cpu.runtime import layout
 x, rows = torch.randn(2, 16, 35), torch.empty(2, 35, 16)
 layout._to_rows(2, rows, x, layout.Strides(*x.stride()), 16, 35)
 assert torch.equal(rows, x.mT)

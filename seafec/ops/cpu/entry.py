@@ -8,81 +8,82 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from seafec.ops.cpu import mefe, scarf
-from seafec.ops.cpu.call import Call, Statistics, side_by_side
-from seafec.ops.cpu.launch import addresses, kernel, word
-from seafec.ops.cpu.layout import Strides, from_rows, new_map, readable, to_rows
+from seafec.ops.cpu.mefe import steps as mefe
 from seafec.ops.cpu.patches import Grid
-from seafec.ops.cpu.program import NOWHERE, PROGRAMS, Program
+from seafec.ops.cpu.plan import LayerPlan, Statistics, side_by_side
 from seafec.ops.cpu.projection import Output, project
-from seafec.ops.cpu.simd import Floats
+from seafec.ops.cpu.runtime.launch import addresses, kernel, word
+from seafec.ops.cpu.runtime.layout import Strides, from_rows, new_map, readable, to_rows
+from seafec.ops.cpu.runtime.program import NOWHERE, PROGRAMS, Program
+from seafec.ops.cpu.runtime.simd import Floats
+from seafec.ops.cpu.scarf import steps as scarf
 from seafec.ops.pages import empty_map
 from seafec.ops.spec import Spec
 
 
-def forward(spec: Spec, channels_last: bool, x: Tensor, tensors: list[Tensor], keep: bool = True) -> list[Tensor]:
+def forward(spec: Spec, channels_last: bool, x: Tensor, tensors: list[Tensor], save: bool = True) -> list[Tensor]:
     if any(spec.shared):
         raise ValueError("SyncBatchNorm shares statistics between GPUs only: use BatchNorm2d on the CPU")
     x, strides = readable(x)
-    program, shape, statistics_size, kept_size = _plan_forward(
-        spec, x.shape, strides, channels_last, keep, torch.get_num_threads()
+    program, shape, statistics_size, saved_size = _plan_forward(
+        spec, x.shape, strides, channels_last, save, torch.get_num_threads()
     )
-    y, kept = new_map(*shape, channels_last), [empty_map((kept_size,))] if keep else []
-    statistics = (x.new_zeros if keep or any(spec.batched) else x.new_empty)(statistics_size)
-    _run(program, spec, tensors, [*kept, x, y, statistics])
-    return [y if spec.dtype is torch.float32 else y.to(spec.dtype), statistics, *kept]
+    y, saved = new_map(*shape, channels_last), [empty_map((saved_size,))] if save else []
+    statistics = (x.new_zeros if save or any(spec.batched) else x.new_empty)(statistics_size)
+    _run(program, spec, tensors, [*saved, x, y, statistics])
+    return [y if spec.dtype is torch.float32 else y.to(spec.dtype), statistics, *saved]
 
 
-infer = partial(forward, keep=False)
+infer = partial(forward, save=False)
 
 
 def backward(
-    spec: Spec, channels_last: bool, x: Tensor, tensors: list[Tensor], kept: list[Tensor], upstream: Tensor
+    spec: Spec, channels_last: bool, x: Tensor, tensors: list[Tensor], saved: list[Tensor], upstream: Tensor
 ) -> list[Tensor]:
     dtype, (x, strides), (dy, dy_strides) = x.dtype, readable(x), readable(upstream)
     program, size = _plan_backward(spec, x.shape, strides, dy_strides, channels_last, torch.get_num_threads())
     dx, flat = new_map(*x.shape, channels_last), x.new_zeros(size)  # type: ignore[call-arg]
-    _run(program, spec, tensors, [kept[0].contiguous(), x, dy, dx, flat])
+    _run(program, spec, tensors, [saved[0].contiguous(), x, dy, dx, flat])
     return [dx.to(dtype), flat]
 
 
 def empty_saved(spec: Spec, x: Tensor, tensors: list[Tensor]) -> list[Tensor]:
-    return [x.new_empty(sum(_kept_sizes(spec, x.shape).values()), dtype=torch.float32)]
+    return [x.new_empty(sum(_saved_sizes(spec, x.shape).values()), dtype=torch.float32)]
 
 
 def weights_dtype(tensors: list[Tensor]) -> torch.dtype:
     return torch.float32
 
 
-def _kept_sizes(spec: Spec, shape: torch.Size) -> dict[str, int]:
-    sizes = mefe.kept_sizes(spec, shape[0], *map(spec.geometry.output_size, shape[2:])) if spec.scales else {}
-    return sizes | (scarf.kept_sizes(spec, shape[0]) if spec.span else {})
+def _saved_sizes(spec: Spec, shape: torch.Size) -> dict[str, int]:
+    sizes = mefe.saved_sizes(spec, shape[0], *map(spec.geometry.output_size, shape[2:])) if spec.scales else {}
+    return sizes | (scarf.saved_sizes(spec, shape[0]) if spec.span else {})
 
 
-def _call(spec: Spec, shape: torch.Size, strides: Strides, keep: bool, threads: int) -> Call:
+def _start_plan(spec: Spec, shape: torch.Size, strides: Strides, save: bool, threads: int) -> LayerPlan:
     grid = Grid.of(shape[0], shape[1], shape[2], shape[3], spec.geometry)
-    return Call(spec, grid, strides, _kept_sizes(spec, shape), keep, threads)
+    return LayerPlan(spec, grid, strides, _saved_sizes(spec, shape), save, threads)
 
 
 @lru_cache(PROGRAMS)
 def _plan_forward(
-    spec: Spec, shape: torch.Size, strides: Strides, channels_last: bool, keep: bool, threads: int
+    spec: Spec, shape: torch.Size, strides: Strides, channels_last: bool, save: bool, threads: int
 ) -> tuple[Program, tuple[int, int, int, int], int, int]:
-    """The program, the output's shape, and the sizes of the statistics and of what is kept."""
-    call, width = _call(spec, shape, strides, keep, threads), sum(spec.norm_widths())
-    program, grid = call.program, call.grid
+    """The program, the output's shape, and the sizes of the statistics and of what is saved."""
+    plan, width = _start_plan(spec, shape, strides, save, threads), sum(spec.norm_widths())
+    program, grid = plan.program, plan.grid
     y, means = program.place(), program.place()
     statistics = Statistics(means, program.scratch(width), means + width)
     features: tuple[Any, ...] = *[NOWHERE] * 4, 0.0, [0], mefe.maps_of(spec, grid)
     columns: tuple[Any, ...] = NOWHERE, NOWHERE, NOWHERE, 0.0, NOWHERE
     if spec.scales:
-        features = mefe.forward(call, statistics)
+        features = mefe.forward(plan, statistics)
     if spec.span:
-        columns = scarf.forward(call, statistics)
+        columns = scarf.forward(plan, statistics)
     output = Output.of(grid.batch * grid.pixels, spec.outputs, spec.groups if spec.span else 0, channels_last, threads)
     program.launch(project, output.tiles * output.parts, y, output, grid, grid.taps, *columns, *features)
     out_shape = grid.batch, spec.outputs, grid.out_height, grid.out_width
-    return program, out_shape, 2 * width, sum(_kept_sizes(spec, shape).values())
+    return program, out_shape, 2 * width, sum(_saved_sizes(spec, shape).values())
 
 
 @lru_cache(PROGRAMS)
@@ -90,19 +91,19 @@ def _plan_backward(
     spec: Spec, shape: torch.Size, strides: Strides, dy_strides: Strides, channels_last: bool, threads: int
 ) -> tuple[Program, int]:
     """The program, and the size of the parameters' gradients, which start at zero."""
-    call, sizes = _call(spec, shape, strides, True, threads), spec.parameter_sizes()
-    program, grid = call.program, call.grid
+    plan, sizes = _start_plan(spec, shape, strides, True, threads), spec.parameter_sizes()
+    program, grid = plan.program, plan.grid
     dy = to_rows(program, program.place(), dy_strides, grid.batch, spec.outputs, grid.pixels)
     out, grads, pixels = program.place(), side_by_side(program.place(), sizes), grid.height * grid.width
     in_place = channels_last and grid.pitch == grid.channels and spec.scales
     dx = out if in_place else program.scratch(grid.batch * pixels * grid.pitch, zeroed=not spec.scales)
     if spec.scales:
-        mefe.backward(call, dy, dx, grads)
+        mefe.backward(plan, dy, dx, grads)
     if spec.span:
-        scarf.backward(call, dy, dx, grads)
-    if "logit" in call.weights:
-        fuse = grads["fuse"], call.weights["fuse"], sizes["fuse"]
-        program.launch(_blend_backward, 1, grads["logit"], *fuse, call.mefe_scale)
+        scarf.backward(plan, dy, dx, grads)
+    if "logit" in plan.weights:
+        fuse = grads["fuse"], plan.weights["fuse"], sizes["fuse"]
+        program.launch(_blend_backward, 1, grads["logit"], *fuse, plan.mefe_scale)
     if not in_place:
         from_rows(program, out, dx, grid.batch, grid.channels, pixels, channels_last)
     return program, sum(sizes.values())

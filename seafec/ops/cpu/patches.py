@@ -1,4 +1,4 @@
-"""Walking a convolution's patches in a channels-last map, shared by SCARF's kernels.
+"""Walking a convolution's patches in a channels-last map, shared by SCARF's kernels and MEFE's pooling.
 
 Columns, the patches laid out for a matrix product, are (pixels, taps, channels). A kernel that sums over pixels takes
 one band of one sample's output pixels, and one slab of channels, as its task.
@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from numba.core import cgutils, types
 
-from seafec.ops.cpu.codegen import I64, CountType, PointerType, VectorsType, primitive
-from seafec.ops.cpu.helpers import inline
-from seafec.ops.cpu.simd import (
+from seafec.ops.cpu.runtime.codegen import I64, CountType, PointerType, VectorsType, primitive
+from seafec.ops.cpu.runtime.lowering import inline
+from seafec.ops.cpu.runtime.simd import (
     FUSE,
     LANES,
     ONE,

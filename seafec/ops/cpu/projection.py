@@ -5,15 +5,14 @@ Neither is ever written out. A tile is made, multiplied and dropped while it is 
 
 from typing import NamedTuple
 
-from seafec.ops.cpu.edge_kernels import enhance_rows
-from seafec.ops.cpu.helpers import inline
-from seafec.ops.cpu.launch import kernel
-from seafec.ops.cpu.layout import write_rows
-from seafec.ops.cpu.matmul import PANEL, ROWS, Product, add_product
+from seafec.ops.cpu.mefe.edge_kernels import enhance_rows
+from seafec.ops.cpu.mefe.scales import Maps, fuse_product
 from seafec.ops.cpu.patches import Grid, locate
-from seafec.ops.cpu.scales import Maps, fuse_product
-from seafec.ops.cpu.scarf_kernels import features_and_attention, group_part
-from seafec.ops.cpu.simd import (
+from seafec.ops.cpu.runtime.launch import kernel
+from seafec.ops.cpu.runtime.layout import write_rows
+from seafec.ops.cpu.runtime.lowering import inline
+from seafec.ops.cpu.runtime.matmul import PANEL, ROWS, Product, add_product
+from seafec.ops.cpu.runtime.simd import (
     LANES,
     Count,
     Floats,
@@ -29,7 +28,8 @@ from seafec.ops.cpu.simd import (
     stack_pointers,
     store_strided,
 )
-from seafec.ops.cpu.tables import block_of
+from seafec.ops.cpu.scarf.feature_kernels import features_and_attention, group_part
+from seafec.ops.cpu.scarf.tables import block_of
 
 TILE = 216  # pixels, over which the packing of the weights is spread
 SLAB = 32  # channels whose columns are made at a time

@@ -3,11 +3,11 @@
 A block of channels has a row of `taps` registers for each tap of the patch, and then the rows named below.
 """
 
-from seafec.ops.cpu.helpers import inline, procedure
-from seafec.ops.cpu.launch import kernel
-from seafec.ops.cpu.layout import transpose, unblock
 from seafec.ops.cpu.patches import Grid
-from seafec.ops.cpu.simd import (
+from seafec.ops.cpu.runtime.launch import kernel
+from seafec.ops.cpu.runtime.layout import transpose, unblock
+from seafec.ops.cpu.runtime.lowering import inline, procedure
+from seafec.ops.cpu.runtime.simd import (
     LANES,
     LOG2E,
     ONE,

@@ -13,7 +13,7 @@ from numba.core import types
 from numba.extending import typeof_impl
 
 from seafec.ops import spec
-from seafec.ops.cpu.codegen import (
+from seafec.ops.cpu.runtime.codegen import (
     FLOATS,
     I32,
     I64,
@@ -28,7 +28,7 @@ from seafec.ops.cpu.codegen import (
     primitive,
     shuffle,
 )
-from seafec.ops.cpu.helpers import inline
+from seafec.ops.cpu.runtime.lowering import inline
 
 Floats: TypeAlias = Any
 Pointers: TypeAlias = Any

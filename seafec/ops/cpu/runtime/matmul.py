@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 from numba.core import types
 
-from seafec.ops.cpu.codegen import I64, CountType, PointerType, VectorsType, broadcast, primitive
-from seafec.ops.cpu.helpers import inline, procedure
-from seafec.ops.cpu.layout import transpose
-from seafec.ops.cpu.prefetch import LINE, prefetch
-from seafec.ops.cpu.simd import FUSE, LANES, ONE, TWO, Builder, Count, Floats, ceil_div, load, stack, store
+from seafec.ops.cpu.runtime.codegen import I64, CountType, PointerType, VectorsType, broadcast, primitive
+from seafec.ops.cpu.runtime.layout import transpose
+from seafec.ops.cpu.runtime.lowering import inline, procedure
+from seafec.ops.cpu.runtime.prefetch import LINE, prefetch
+from seafec.ops.cpu.runtime.simd import FUSE, LANES, ONE, TWO, Builder, Count, Floats, ceil_div, load, stack, store
 
 ROWS = 6  # by two registers of outputs: as many sums as 16 registers have room for
 PANEL = 2 * LANES

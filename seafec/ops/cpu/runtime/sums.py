@@ -1,10 +1,21 @@
 """Add up what tasks summed on their own. The order is fixed, so a result repeats bit for bit."""
 
-from seafec.ops.cpu.helpers import inline
-from seafec.ops.cpu.launch import Place, kernel
-from seafec.ops.cpu.layout import unblock
-from seafec.ops.cpu.program import Program
-from seafec.ops.cpu.simd import LANES, ONE, Floats, Vectors, ceil_div, full, load_first, stack, store, store_first
+from seafec.ops.cpu.runtime.launch import Place, kernel
+from seafec.ops.cpu.runtime.layout import unblock
+from seafec.ops.cpu.runtime.lowering import inline
+from seafec.ops.cpu.runtime.program import Program
+from seafec.ops.cpu.runtime.simd import (
+    LANES,
+    ONE,
+    Floats,
+    Vectors,
+    ceil_div,
+    full,
+    load_first,
+    stack,
+    store,
+    store_first,
+)
 
 VALUES = 1024  # of a task
 GROUP = 32  # parts that are added first, so that a long sum keeps its digits

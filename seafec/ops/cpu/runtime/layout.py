@@ -5,10 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from seafec.ops.cpu.helpers import inline, procedure
-from seafec.ops.cpu.launch import Place, kernel
-from seafec.ops.cpu.program import Program
-from seafec.ops.cpu.simd import (
+from seafec.ops.cpu.runtime.launch import Place, kernel
+from seafec.ops.cpu.runtime.lowering import inline, procedure
+from seafec.ops.cpu.runtime.program import Program
+from seafec.ops.cpu.runtime.simd import (
     LANES,
     ONE,
     SQUARE,

@@ -3,13 +3,12 @@
 A block of channels has a row of `taps` registers for each tap, and then one for the mean.
 """
 
-from seafec.ops.cpu.helpers import inline
-from seafec.ops.cpu.launch import kernel
-from seafec.ops.cpu.layout import unblock
-from seafec.ops.cpu.matmul import PANEL
 from seafec.ops.cpu.patches import RUN, SLAB, Grid, add_outer_products, add_to_patch, filtered, locate, task_region
-from seafec.ops.cpu.shares import STRETCH, Shares, share_region
-from seafec.ops.cpu.simd import (
+from seafec.ops.cpu.runtime.launch import kernel
+from seafec.ops.cpu.runtime.layout import unblock
+from seafec.ops.cpu.runtime.lowering import inline
+from seafec.ops.cpu.runtime.matmul import PANEL
+from seafec.ops.cpu.runtime.simd import (
     LANES,
     ONE,
     Count,
@@ -24,7 +23,8 @@ from seafec.ops.cpu.simd import (
     stack_pointers,
     store,
 )
-from seafec.ops.cpu.tables import stage_tap_filters, through_filters
+from seafec.ops.cpu.scarf.shares import STRETCH, Shares, share_region
+from seafec.ops.cpu.scarf.tables import stage_tap_filters, through_filters
 
 SAMPLED = 23  # pixels: a prime, so that they seldom fall in one column
 

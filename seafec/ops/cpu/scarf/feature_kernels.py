@@ -1,9 +1,9 @@
 """SCARF's features and attention at one pixel, and the pass that sums the features for the gate."""
 
-from seafec.ops.cpu.helpers import inline
-from seafec.ops.cpu.launch import kernel
 from seafec.ops.cpu.patches import SLAB, Grid, filtered, locate, task_region
-from seafec.ops.cpu.simd import (
+from seafec.ops.cpu.runtime.launch import kernel
+from seafec.ops.cpu.runtime.lowering import inline
+from seafec.ops.cpu.runtime.simd import (
     LANES,
     ONE,
     Count,
@@ -20,7 +20,7 @@ from seafec.ops.cpu.simd import (
     stack_pointers,
     total,
 )
-from seafec.ops.cpu.tables import ATTEND, HIGHEST, LOWEST, block_of, named_row
+from seafec.ops.cpu.scarf.tables import ATTEND, HIGHEST, LOWEST, block_of, named_row
 
 
 @inline

@@ -5,14 +5,14 @@ A `norm` is four pointers: a conv's output, and the statistics, weight and bias 
 
 from typing import NamedTuple
 
-from seafec.ops.cpu import pointwise
-from seafec.ops.cpu.helpers import inline, procedure
-from seafec.ops.cpu.launch import kernel
-from seafec.ops.cpu.layout import write_rows
-from seafec.ops.cpu.matmul import Product, add_product
-from seafec.ops.cpu.norm_act import Bands, activate, band_of
-from seafec.ops.cpu.pointwise import PLUS, RELU, TIMES, multiply_band
-from seafec.ops.cpu.simd import (
+from seafec.ops.cpu.msea import pointwise_conv
+from seafec.ops.cpu.msea.instance_norm import Bands, activate, band_of
+from seafec.ops.cpu.msea.pointwise_conv import PLUS, RELU, TIMES, multiply_band
+from seafec.ops.cpu.runtime.launch import kernel
+from seafec.ops.cpu.runtime.layout import write_rows
+from seafec.ops.cpu.runtime.lowering import inline, procedure
+from seafec.ops.cpu.runtime.matmul import Product, add_product
+from seafec.ops.cpu.runtime.simd import (
     LANES,
     ONE,
     Floats,
@@ -29,7 +29,7 @@ from seafec.ops.cpu.simd import (
     sigmoid,
     store,
 )
-from seafec.ops.cpu.sums import sum_of_parts
+from seafec.ops.cpu.runtime.sums import sum_of_parts
 
 
 class Tiles(NamedTuple):
@@ -63,7 +63,7 @@ def convolve_3x3(task: int, y: Floats, norm: Pointers, slope: float, weight: Flo
 
 @inline
 def _multiply(y: Floats, x: Floats, panels: Floats, step: int, other: Floats, count: int, b: Bands) -> None:
-    product = pointwise.Product(count, b.channels, b.channels, 1, step)
+    product = pointwise_conv.Pointwise(count, b.channels, b.channels, 1, step)
     multiply_band(y, x, panels, other, count, 0, b.channels, product)
 
 

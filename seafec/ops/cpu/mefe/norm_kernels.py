@@ -3,10 +3,10 @@
 An `affine` table has, for each of three stages, the rows GAIN, SHIFT, MEAN and INVERSE, each (scales, pitch).
 """
 
-from seafec.ops.cpu.helpers import inline
-from seafec.ops.cpu.launch import kernel
-from seafec.ops.cpu.scales import Maps, pooled_map
-from seafec.ops.cpu.simd import (
+from seafec.ops.cpu.mefe.scales import Maps, pooled_map
+from seafec.ops.cpu.runtime.launch import kernel
+from seafec.ops.cpu.runtime.lowering import inline
+from seafec.ops.cpu.runtime.simd import (
     LANES,
     ONE,
     Floats,
@@ -24,7 +24,7 @@ from seafec.ops.cpu.simd import (
     store_first,
     where_positive,
 )
-from seafec.ops.cpu.sums import sum_of_parts
+from seafec.ops.cpu.runtime.sums import sum_of_parts
 
 GAIN, SHIFT, MEAN, INVERSE = range(4)
 ROWS = 256  # of a task

@@ -8,12 +8,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from seafec.ops.cpu.helpers import procedure
-from seafec.ops.cpu.launch import kernel
-from seafec.ops.cpu.layout import transpose
-from seafec.ops.cpu.matmul import PANEL, ROWS, add_outer, load_sums, store_sums
-from seafec.ops.cpu.prefetch import prefetch
-from seafec.ops.cpu.simd import TWO, Floats, ceil_div, load, maximum, store
+from seafec.ops.cpu.runtime.launch import kernel
+from seafec.ops.cpu.runtime.layout import transpose
+from seafec.ops.cpu.runtime.lowering import procedure
+from seafec.ops.cpu.runtime.matmul import PANEL, ROWS, add_outer, load_sums, store_sums
+from seafec.ops.cpu.runtime.prefetch import prefetch
+from seafec.ops.cpu.runtime.simd import TWO, Floats, ceil_div, load, maximum, store
 from seafec.ops.msea import plain_pointwise
 from seafec.ops.pages import empty_map
 
@@ -22,7 +22,7 @@ NONE, RELU, TIMES, PLUS = range(4)
 STEPS = {"none": NONE, "relu": RELU, "times": TIMES, "plus": PLUS}
 
 
-class Product(NamedTuple):
+class Pointwise(NamedTuple):
     pixels: int
     inputs: int
     outputs: int
@@ -35,7 +35,7 @@ def pointwise(x: Tensor, weight: Tensor, bias: Tensor | None, then: str, other: 
     shape = (*x.shape[:-1], outputs)
     if outputs < PANEL or x.shape[-1] != inputs or (other is not None and other.shape != shape):
         return [plain_pointwise(x, weight, bias, then, other)]
-    product = Product(x.numel() // inputs, inputs, outputs, ceil_div(outputs, SLAB), STEPS[then])
+    product = Pointwise(x.numel() // inputs, inputs, outputs, ceil_div(outputs, SLAB), STEPS[then])
     y, panels = empty_map(shape), x.new_empty((ceil_div(outputs, PANEL), inputs + 1, PANEL))
     pack(panels.shape[0], panels, weight, x.new_zeros(outputs) if bias is None else bias, product)
     _multiply(ceil_div(product.pixels, BAND) * product.slabs, y, x, panels, y if other is None else other, product)
@@ -43,7 +43,7 @@ def pointwise(x: Tensor, weight: Tensor, bias: Tensor | None, then: str, other: 
 
 
 def pointwise_backward(
-    grads: list[Tensor], kept: list[Tensor], x: Tensor, weight: Tensor, bias: Tensor | None, then: str,
+    grads: list[Tensor], saved: list[Tensor], x: Tensor, weight: Tensor, bias: Tensor | None, then: str,
     other: Tensor | None,
 ) -> list[Tensor]:  # fmt: skip
     (dy,), d_other = grads, []
@@ -58,7 +58,7 @@ def pointwise_backward(
 
 
 @kernel
-def pack(task: int, panels: Floats, weight: Floats, bias: Floats, p: Product) -> None:
+def pack(task: int, panels: Floats, weight: Floats, bias: Floats, p: Pointwise) -> None:
     """A panel has a row for the bias and one for each input. The last overlaps the one before, so all are whole."""
     panel, first = panels + task * (p.inputs + 1) * PANEL, min(task * PANEL, p.outputs - PANEL)
     store(panel, load(bias + first, TWO))
@@ -66,7 +66,7 @@ def pack(task: int, panels: Floats, weight: Floats, bias: Floats, p: Product) ->
 
 
 @kernel
-def _multiply(task: int, y: Floats, x: Floats, panels: Floats, other: Floats, p: Product) -> None:
+def _multiply(task: int, y: Floats, x: Floats, panels: Floats, other: Floats, p: Pointwise) -> None:
     start, low = task // p.slabs * BAND, task % p.slabs * SLAB
     at, count = start * p.outputs, min(BAND, p.pixels - start)
     multiply_band(y + at, x + start * p.inputs, panels, other + at, count, low, min(low + SLAB, p.outputs), p)
@@ -74,7 +74,7 @@ def _multiply(task: int, y: Floats, x: Floats, panels: Floats, other: Floats, p:
 
 @procedure
 def multiply_band(
-    y: Floats, x: Floats, panels: Floats, other: Floats, pixels: int, low: int, high: int, p: Product
+    y: Floats, x: Floats, panels: Floats, other: Floats, pixels: int, low: int, high: int, p: Pointwise
 ) -> None:
     """Outputs `low` to `high` of a few pixels. Meanwhile it fetches the next band of `x`."""
     for output in range(low, high, PANEL):

@@ -4,13 +4,13 @@ A task takes one tile of one sample, and works on a block of channels at a time 
 the tile and a halo of two pixels, with zeros outside the image.
 """
 
-from seafec.ops.cpu import matmul
-from seafec.ops.cpu.helpers import inline, procedure
-from seafec.ops.cpu.launch import kernel
-from seafec.ops.cpu.matmul import add_product, load_sums, store_sums
-from seafec.ops.cpu.norm_kernels import ROWS, normalized
-from seafec.ops.cpu.scales import TILE, Maps, mix_product, pooled_map, ratios, source, stage_filters
-from seafec.ops.cpu.simd import (
+from seafec.ops.cpu.mefe.norm_kernels import ROWS, normalized
+from seafec.ops.cpu.mefe.scales import TILE, Maps, mix_product, pooled_map, ratios, source, stage_filters
+from seafec.ops.cpu.runtime import matmul
+from seafec.ops.cpu.runtime.launch import kernel
+from seafec.ops.cpu.runtime.lowering import inline, procedure
+from seafec.ops.cpu.runtime.matmul import add_product, load_sums, store_sums
+from seafec.ops.cpu.runtime.simd import (
     LANES,
     NINE,
     ONE,

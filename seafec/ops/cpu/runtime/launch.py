@@ -24,9 +24,9 @@ from numba.core import cgutils, types
 from numba.extending import intrinsic
 from torch import Tensor
 
-from seafec.ops.cpu.codegen import FLOATS, I64, LANES, CountType, PointerType, call, primitive
-from seafec.ops.cpu.helpers import procedure
-from seafec.ops.cpu.simd import Count
+from seafec.ops.cpu.runtime.codegen import FLOATS, I64, LANES, CountType, PointerType, call, primitive
+from seafec.ops.cpu.runtime.lowering import procedure
+from seafec.ops.cpu.runtime.simd import Count
 
 _HEADER = 3  # a frame starts with the next task, the number of tasks and the number of threads
 
@@ -180,7 +180,7 @@ def _compile(body: Callable[..., None], kinds: tuple[Any, ...]) -> Any:
 
 @functools.cache
 def _sources() -> bytes:
-    return b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    return b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
 
 
 @functools.cache

@@ -11,11 +11,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from seafec.ops.cpu.helpers import inline
-from seafec.ops.cpu.launch import kernel
-from seafec.ops.cpu.layout import transpose
-from seafec.ops.cpu.prefetch import LINE, prefetch
-from seafec.ops.cpu.simd import (
+from seafec.ops.cpu.runtime.launch import kernel
+from seafec.ops.cpu.runtime.layout import transpose
+from seafec.ops.cpu.runtime.lowering import inline
+from seafec.ops.cpu.runtime.prefetch import LINE, prefetch
+from seafec.ops.cpu.runtime.simd import (
     LANES,
     ONE,
     Count,
@@ -67,7 +67,7 @@ def depthwise(x: Tensor, filters: Tensor, bias: Tensor, dilation: int) -> list[T
 
 
 def depthwise_backward(
-    grads: list[Tensor], kept: list[Tensor], x: Tensor, filters: Tensor, bias: Tensor, dilation: int
+    grads: list[Tensor], saved: list[Tensor], x: Tensor, filters: Tensor, bias: Tensor, dilation: int
 ) -> list[Tensor]:
     tiling, dy = _tiling(x, filters, dilation), grads[0].float()
     sums = dy.new_empty((x.shape[0] * tiling.down * tiling.across, tiling.size**2, tiling.channels))

@@ -5,7 +5,7 @@ from typing import Any
 from llvmlite import ir
 from numba.core import types
 
-from seafec.ops.cpu.codegen import I32, PointerType, call, primitive
+from seafec.ops.cpu.runtime.codegen import I32, PointerType, call, primitive
 
 LINE = 16  # floats in a cache line
 

@@ -8,15 +8,15 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from seafec.ops.cpu import depthwise, msca_kernels, norm_act, pointwise
-from seafec.ops.cpu.codegen import LANES
-from seafec.ops.cpu.launch import Place, addresses
-from seafec.ops.cpu.layout import Strides, to_rows
-from seafec.ops.cpu.matmul import PANEL
-from seafec.ops.cpu.msca_kernels import Tiles
-from seafec.ops.cpu.norm_act import Bands
-from seafec.ops.cpu.program import PROGRAMS, Program
-from seafec.ops.cpu.sums import add_up
+from seafec.ops.cpu.msea import depthwise_conv, instance_norm, msca_kernels, pointwise_conv
+from seafec.ops.cpu.msea.instance_norm import Bands
+from seafec.ops.cpu.msea.msca_kernels import Tiles
+from seafec.ops.cpu.runtime.codegen import LANES
+from seafec.ops.cpu.runtime.launch import Place, addresses
+from seafec.ops.cpu.runtime.layout import Strides, to_rows
+from seafec.ops.cpu.runtime.matmul import PANEL
+from seafec.ops.cpu.runtime.program import PROGRAMS, Program
+from seafec.ops.cpu.runtime.sums import add_up
 from seafec.ops.msea import MSCA_TENSORS, Settings
 from seafec.ops.pages import empty_map
 from seafec.ops.spec import ceil_div
@@ -24,11 +24,11 @@ from seafec.ops.spec import ceil_div
 TILE, COLUMNS = 512, 64  # the most pixels and columns in a 3x3 conv's task
 
 
-def fits(width: int) -> bool:
+def msca_fits(width: int) -> bool:
     return width % LANES == 0 and width >= PANEL
 
 
-def forward(raw: Tensor, tensors: list[Tensor], settings: Settings) -> Tensor:
+def msca_forward(raw: Tensor, tensors: list[Tensor], settings: Settings) -> Tensor:
     """The block's output from its first conv's. Maps are (N, H, W, C), and all is float32."""
     y, inputs = empty_map((*raw.shape[:3], 2 * raw.shape[3])), [tensor.contiguous() for tensor in (raw, *tensors)]
     _plan(y.shape, settings, torch.get_num_threads()).run(addresses([y, *inputs]))
@@ -45,9 +45,12 @@ def _plan(shape: torch.Size, settings: Settings, threads: int) -> Program:
         return [given[name], given[f"{name}_bias"]]
 
     def packed(name: str) -> Place:
-        count, product = ceil_div(channels, PANEL), pointwise.Product(0, channels, channels, 1, pointwise.NONE)
+        count, product = (
+            ceil_div(channels, PANEL),
+            pointwise_conv.Pointwise(0, channels, channels, 1, pointwise_conv.NONE),
+        )
         panels = program.scratch(count * (channels + 1) * PANEL)
-        program.launch(pointwise.pack, count, panels, *affine(name), product)
+        program.launch(pointwise_conv.pack, count, panels, *affine(name), product)
         return panels
 
     norms: list[Place] = []
@@ -55,20 +58,20 @@ def _plan(shape: torch.Size, settings: Settings, threads: int) -> Program:
         bands = Bands.of(pixels, channels // (4 if index else 2))
         statistics = program.scratch(batch * 2 * bands.channels)
         moments = program.scratch(batch * bands.each * 2 * bands.channels)
-        program.launch(norm_act.band_moments, batch * bands.each, moments, raws[index], bands)
-        program.launch(norm_act.pool_moments, batch, statistics, moments, float(eps), bands)
+        program.launch(instance_norm.band_moments, batch * bands.each, moments, raws[index], bands)
+        program.launch(instance_norm.pool_moments, batch, statistics, moments, float(eps), bands)
         norms += (norm := [raws[index], statistics, *affine(f"norm{index}")])
         if index < 2:
             weight = given[("second", "third")[index]]
             raws.append(_convolve_3x3(program, norm, float(slope), weight, bands, shape))
 
-    each = program.even_tasks(ceil_div(pixels, pointwise.BAND), pixels)
+    each = program.even_tasks(ceil_div(pixels, pointwise_conv.BAND), pixels)
     bands, slopes = Bands(pixels, channels, each), [float(slope) for _, slope in settings]
     attention, other = (program.scratch(batch * pixels * channels) for _ in range(2))
     program.launch(msca_kernels.open_attention, batch * each, attention, y, norms, slopes, packed("attend_in"), bands)
     for target, source, name, size, dilation in (other, attention, "wide", 5, 1), (attention, other, "dilated", 7, 3):
-        tiling = depthwise.Tiling.of(shape, size, dilation)
-        program.launch(depthwise.convolve, batch * tiling.tasks, target, source, *affine(name), tiling)
+        tiling = depthwise_conv.Tiling.of(shape, size, dilation)
+        program.launch(depthwise_conv.convolve, batch * tiling.tasks, target, source, *affine(name), tiling)
     sums, means, gates = (program.scratch(count * batch * channels) for count in (each, 1, 1))
     weights = packed("attend_out"), packed("project")
     program.launch(msca_kernels.close_attention, batch * each, attention, sums, y, *weights, batch, bands)

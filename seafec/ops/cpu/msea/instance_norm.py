@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from seafec.ops.cpu.helpers import inline, procedure
-from seafec.ops.cpu.launch import kernel
-from seafec.ops.cpu.simd import (
+from seafec.ops.cpu.runtime.launch import kernel
+from seafec.ops.cpu.runtime.lowering import inline, procedure
+from seafec.ops.cpu.runtime.simd import (
     LANES,
     ONE,
     Floats,
@@ -47,10 +47,10 @@ def norm_act(x: Tensor, weight: Tensor, bias: Tensor, eps: float, slope: float) 
 
 
 def norm_act_backward(
-    grads: list[Tensor], kept: list[Tensor], x: Tensor, weight: Tensor, bias: Tensor, eps: float, slope: float
+    grads: list[Tensor], saved: list[Tensor], x: Tensor, weight: Tensor, bias: Tensor, eps: float, slope: float
 ) -> list[Tensor]:
     dtype, x, bands = x.dtype, x.float(), _bands(x, weight)
-    tasks, shared = x.shape[0] * bands.each, (grads[0].float(), x, kept[0], weight, bias, float(slope), bands)
+    tasks, shared = x.shape[0] * bands.each, (grads[0].float(), x, saved[0], weight, bias, float(slope), bands)
     partial, dx = x.new_empty((x.shape[0], bands.each, 2, bands.channels)), empty_map(x.shape)
     _sum_gradients(tasks, partial, *shared)
     sums = partial.sum(1)

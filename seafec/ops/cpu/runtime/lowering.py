@@ -1,4 +1,4 @@
-"""Plain functions that kernels call.
+"""Lower Python functions into the kernels that call them. This leans on Numba's internals more than any other file.
 
 Numba's own `register_jitable` optimises each one and makes machine code of it, and then does both again in every
 caller. That was most of a cold start. These are only lowered, and the kernel that links them does the rest once.

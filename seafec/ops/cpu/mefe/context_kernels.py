@@ -1,11 +1,11 @@
 """MEFE's loops over pooled maps. A task takes a stripe of one sample at every scale."""
 
-from seafec.ops.cpu.helpers import inline
-from seafec.ops.cpu.launch import kernel
-from seafec.ops.cpu.matmul import add_product
+from seafec.ops.cpu.mefe.scales import Maps, pooled_map, reduce_product, stage_filters
 from seafec.ops.cpu.patches import Grid
-from seafec.ops.cpu.scales import Maps, pooled_map, reduce_product, stage_filters
-from seafec.ops.cpu.simd import (
+from seafec.ops.cpu.runtime.launch import kernel
+from seafec.ops.cpu.runtime.lowering import inline
+from seafec.ops.cpu.runtime.matmul import add_product
+from seafec.ops.cpu.runtime.simd import (
     LANES,
     NINE,
     ONE,

@@ -1,10 +1,10 @@
 """SCARF's channel gate, one sample to a task. It runs over (channel, tap), where the other kernels have blocks."""
 
-from seafec.ops.cpu.helpers import inline, procedure
-from seafec.ops.cpu.launch import kernel
-from seafec.ops.cpu.layout import transpose, unblock
 from seafec.ops.cpu.patches import Grid
-from seafec.ops.cpu.simd import (
+from seafec.ops.cpu.runtime.launch import kernel
+from seafec.ops.cpu.runtime.layout import transpose, unblock
+from seafec.ops.cpu.runtime.lowering import inline, procedure
+from seafec.ops.cpu.runtime.simd import (
     LANES,
     ONE,
     Floats,
@@ -19,7 +19,7 @@ from seafec.ops.cpu.simd import (
     stack,
     store,
 )
-from seafec.ops.cpu.sums import sum_of_parts
+from seafec.ops.cpu.runtime.sums import sum_of_parts
 
 MARGIN = 32  # zeros on both sides of a row, more than the filter reaches
 

@@ -1,11 +1,11 @@
 """The two gradients of a `Product`: on a tile, and as launches over whole maps."""
 
-from seafec.ops.cpu.helpers import inline, procedure
-from seafec.ops.cpu.launch import Number, Place, kernel
-from seafec.ops.cpu.matmul import DEPTH, PANEL, ROWS, Product, add_block, add_outer, load_sums
-from seafec.ops.cpu.prefetch import prefetch
-from seafec.ops.cpu.program import Program
-from seafec.ops.cpu.simd import (
+from seafec.ops.cpu.runtime.launch import Number, Place, kernel
+from seafec.ops.cpu.runtime.lowering import inline, procedure
+from seafec.ops.cpu.runtime.matmul import DEPTH, PANEL, ROWS, Product, add_block, add_outer, load_sums
+from seafec.ops.cpu.runtime.prefetch import prefetch
+from seafec.ops.cpu.runtime.program import Program
+from seafec.ops.cpu.runtime.simd import (
     LANES,
     ONE,
     TWO,
@@ -23,7 +23,7 @@ from seafec.ops.cpu.simd import (
     store,
     store_first,
 )
-from seafec.ops.cpu.sums import add_up, partial_sums
+from seafec.ops.cpu.runtime.sums import add_up, partial_sums
 
 TILE = 192  # the most rows at a time
 _STRIP = PANEL // ROWS * ROWS

@@ -1,18 +1,18 @@
-"""SCARF on the CPU, up to the columns that `projection` multiplies, and its backward pass."""
+"""SCARF's launches, up to the columns that `projection` multiplies, and its backward pass."""
 
 from typing import Any
 
-from seafec.ops.cpu import gate_kernels, moments, scarf_backward, scarf_kernels, tables
-from seafec.ops.cpu.call import Call, Statistics
-from seafec.ops.cpu.launch import Place
-from seafec.ops.cpu.program import NOWHERE
-from seafec.ops.cpu.shares import Shares
-from seafec.ops.cpu.simd import LANES, padded
-from seafec.ops.cpu.sums import add_up, add_up_lanes, partial_sums
+from seafec.ops.cpu.plan import LayerPlan, Statistics
+from seafec.ops.cpu.runtime.launch import Place
+from seafec.ops.cpu.runtime.program import NOWHERE
+from seafec.ops.cpu.runtime.simd import LANES, padded
+from seafec.ops.cpu.runtime.sums import add_up, add_up_lanes, partial_sums
+from seafec.ops.cpu.scarf import backward_kernels, feature_kernels, gate_kernels, moments, tables
+from seafec.ops.cpu.scarf.shares import Shares
 from seafec.ops.spec import Spec
 
 
-def kept_sizes(spec: Spec, batch: int) -> dict[str, int]:
+def saved_sizes(spec: Spec, batch: int) -> dict[str, int]:
     taps = spec.geometry.taps
     width = taps * padded(spec.channels)
     return {
@@ -27,35 +27,37 @@ def _is_batched(spec: Spec) -> bool:
     return spec.normed and spec.batched[0]
 
 
-def forward(call: Call, statistics: Statistics) -> tuple[Any, ...]:
+def forward(plan: LayerPlan, statistics: Statistics) -> tuple[Any, ...]:
     """Returns SCARF's arguments to `project`."""
-    program, spec, grid, kept, weights = call.program, call.spec, call.grid, call.kept, call.weights
+    program, spec, grid, saved, weights = plan.program, plan.spec, plan.grid, plan.saved, plan.weights
     blocks, width = grid.pitch // LANES, spec.geometry.taps * grid.pitch
     if _is_batched(spec):
         parts, size = grid.batch * grid.bands, (spec.geometry.taps + 1) * width
         sums = program.scratch(parts * size)
-        program.launch(moments.sum_products, grid.tasks, sums, call.x, grid, grid.taps)
-        add_up(program, kept["moments"], sums, parts, size)
-        program.launch(moments.settle, blocks, kept["moments"], *statistics, call.x, weights["expand"], grid, grid.taps)
-    norm = (call.norm(0, statistics), spec.eps[0]) if spec.normed else ([weights["shift"]], 0.0)
+        program.launch(moments.sum_products, grid.tasks, sums, plan.x, grid, grid.taps)
+        add_up(program, saved["moments"], sums, parts, size)
+        program.launch(
+            moments.settle, blocks, saved["moments"], *statistics, plan.x, weights["expand"], grid, grid.taps
+        )
+    norm = (plan.norm(0, statistics), spec.eps[0]) if spec.normed else ([weights["shift"]], 0.0)
     filters = weights["expand"], weights["attend"]
-    program.launch(tables.pack, blocks, kept["table"], *filters, *norm, spec.normed, grid.channels, grid.taps)
+    program.launch(tables.pack, blocks, saved["table"], *filters, *norm, spec.normed, grid.channels, grid.taps)
     sums = program.scratch(grid.batch * grid.bands * width)
-    program.launch(scarf_kernels.sum_features, grid.tasks, sums, call.x, kept["table"], call.slope, grid, grid.taps)
-    program.launch(gate_kernels.gate, grid.batch, kept["gates"], kept["means"], sums, *_gate(call))
-    return call.x, kept["table"], kept["gates"], call.slope, weights["project"]
+    program.launch(feature_kernels.sum_features, grid.tasks, sums, plan.x, saved["table"], plan.slope, grid, grid.taps)
+    program.launch(gate_kernels.gate, grid.batch, saved["gates"], saved["means"], sums, *_gate(plan))
+    return plan.x, saved["table"], saved["gates"], plan.slope, weights["project"]
 
 
-def _gate(call: Call) -> tuple[Any, ...]:
-    return call.weights["eca"], call.spec.span, call.scarf_scale, call.grid
+def _gate(plan: LayerPlan) -> tuple[Any, ...]:
+    return plan.weights["eca"], plan.spec.span, plan.scarf_scale, plan.grid
 
 
-def backward(call: Call, dy: Place, dx: Place, grads: dict[str, Place]) -> None:
+def backward(plan: LayerPlan, dy: Place, dx: Place, grads: dict[str, Place]) -> None:
     """Add to `dx`, and fill `grads`. The logit's gets the gradient of the logarithm of SCARF's weight.
 
     It makes two passes over each group of samples, since the gate's gradient needs the whole of the first.
     """
-    program, spec, grid, kept, weights = call.program, call.spec, call.grid, call.kept, call.weights
+    program, spec, grid, saved, weights = plan.program, plan.spec, plan.grid, plan.saved, plan.weights
     taps, groups = spec.geometry.taps, grid.sample_groups(program.threads)
     parts, width = Shares.parts_of(grid, groups[0], program.threads), taps * grid.pitch
     table_size, project_size = (taps + tables.EXTRA_ROWS) * width, spec.parameter_sizes()["project"]
@@ -63,18 +65,18 @@ def backward(call: Call, dy: Place, dx: Place, grads: dict[str, Place]) -> None:
     d_tables, gate_sums = (program.scratch(parts * size, zeroed=True) for size in (table_size, grid.batch * width))
     d_features = program.scratch(len(groups[0]) * grid.pixels * (width + grid.pitch))
     d_means, eca_sums = program.scratch(grid.batch * width), program.scratch(grid.batch * (spec.span + 1) * LANES)
-    layer = call.x, kept["table"], call.slope, grid, grid.taps
+    layer = plan.x, saved["table"], plan.slope, grid, grid.taps
     for samples in groups:
         shares, product = Shares.of(grid, samples, parts), (dy, weights["project"], spec.outputs, spec.groups)
         outputs = d_features, d_project, d_tables, gate_sums
         program.launch(
-            scarf_backward.attention_backward, shares.tasks, *outputs, *product, kept["gates"], shares, *layer
+            backward_kernels.attention_backward, shares.tasks, *outputs, *product, saved["gates"], shares, *layer
         )
-        sums = gate_sums, parts, kept["means"], samples.start
-        program.launch(gate_kernels.gate_backward, len(samples), d_means, eca_sums, *sums, *_gate(call))
+        sums = gate_sums, parts, saved["means"], samples.start
+        program.launch(gate_kernels.gate_backward, len(samples), d_means, eca_sums, *sums, *_gate(plan))
         for shares in Shares.apart(grid, samples, parts):
             program.launch(
-                scarf_backward.features_backward, shares.tasks, dx, d_tables, d_features, d_means, shares, *layer
+                backward_kernels.features_backward, shares.tasks, dx, d_tables, d_features, d_means, shares, *layer
             )
 
     add_up(program, grads["project"], d_project, parts, project_size)
@@ -83,20 +85,20 @@ def backward(call: Call, dy: Place, dx: Place, grads: dict[str, Place]) -> None:
         program.launch(
             add_up_lanes, 1, grads["logit"], eca_sums + spec.span * LANES, grid.batch, (spec.span + 1) * LANES
         )
-    _table_backward(call, d_tables, parts, dx, grads)
+    _table_backward(plan, d_tables, parts, dx, grads)
 
 
-def _table_backward(call: Call, d_tables: Place, parts: int, dx: Place, grads: dict[str, Place]) -> None:
-    program, spec, grid, kept, taps = call.program, call.spec, call.grid, call.kept, call.spec.geometry.taps
+def _table_backward(plan: LayerPlan, d_tables: Place, parts: int, dx: Place, grads: dict[str, Place]) -> None:
+    program, spec, grid, saved, taps = plan.program, plan.spec, plan.grid, plan.saved, plan.spec.geometry.taps
     blocks, block_size = grid.pitch // LANES, (taps + tables.EXTRA_ROWS) * taps * LANES
     d_table = d_tables if parts == 1 else program.scratch(blocks * block_size)
     add_up(program, d_table, d_tables, parts, blocks * block_size)
     program.launch(add_up_lanes, 1, grads["slope"], d_table + (taps + tables.SLOPE) * taps * LANES, blocks, block_size)
     affine = program.scratch((taps + 1) * taps * grid.pitch) if _is_batched(spec) else NOWHERE
     targets = grads["expand"], grads["attend"], grads["gamma"], grads["beta" if spec.normed else "shift"], affine
-    sources = d_table, kept["table"], call.weights["expand"], kept["moments"], spec.normed, _is_batched(spec)
+    sources = d_table, saved["table"], plan.weights["expand"], saved["moments"], spec.normed, _is_batched(spec)
     program.launch(tables.unpack_gradients, blocks, *targets, *sources, grid, grid.taps)
     if _is_batched(spec):
         everything = range(grid.batch)
         for shares in Shares.apart(grid, everything, Shares.parts_of(grid, everything, program.threads)):
-            program.launch(moments.add_gradient, shares.tasks, dx, call.x, affine, shares, grid, grid.taps)
+            program.launch(moments.add_gradient, shares.tasks, dx, plan.x, affine, shares, grid, grid.taps)

@@ -3,15 +3,13 @@
 Between them, `d_features` holds (blocks, pixels, taps + 1, LANES): the features' gradients, and the patch sum's.
 """
 
-from seafec.ops.cpu.helpers import inline
-from seafec.ops.cpu.launch import kernel
-from seafec.ops.cpu.matmul import PANEL, ROWS, Product
-from seafec.ops.cpu.matmul_backward import TILE, add_rows_gradient, add_weights_gradient
 from seafec.ops.cpu.patches import RUN, Grid, add_outer_products, add_to_patch, filtered, locate
-from seafec.ops.cpu.prefetch import LINE, prefetch
-from seafec.ops.cpu.scarf_kernels import features_and_attention, group_part
-from seafec.ops.cpu.shares import STRETCH, Shares, share_region, stretch
-from seafec.ops.cpu.simd import (
+from seafec.ops.cpu.runtime.launch import kernel
+from seafec.ops.cpu.runtime.lowering import inline
+from seafec.ops.cpu.runtime.matmul import PANEL, ROWS, Product
+from seafec.ops.cpu.runtime.matmul_backward import TILE, add_rows_gradient, add_weights_gradient
+from seafec.ops.cpu.runtime.prefetch import LINE, prefetch
+from seafec.ops.cpu.runtime.simd import (
     LANES,
     LOG2E,
     ONE,
@@ -34,7 +32,9 @@ from seafec.ops.cpu.simd import (
     total,
     where_positive,
 )
-from seafec.ops.cpu.tables import ATTEND, SHIFTS, SLOPE, block_of, named_row
+from seafec.ops.cpu.scarf.feature_kernels import features_and_attention, group_part
+from seafec.ops.cpu.scarf.shares import STRETCH, Shares, share_region, stretch
+from seafec.ops.cpu.scarf.tables import ATTEND, SHIFTS, SLOPE, block_of, named_row
 
 COLUMNS = 2**15  # the most floats in a tile, which stays in L2
 

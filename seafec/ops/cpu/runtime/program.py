@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from seafec.ops.cpu.launch import Input, Number, Place, kernel, run
+from seafec.ops.cpu.runtime.launch import Input, Number, Place, kernel, run
 from seafec.ops.pages import CACHE_LINE
 
 #: How many programs to remember: enough for every layer of a model at every size of multi-scale training.
 PROGRAMS = 1024
-#: Bytes of workspace that are kept for the next run, since fresh pages cost more than a pass over them.
+#: Bytes of workspace that are held for the next run, since new pages cost more than a pass over them.
 LARGEST_SPARE = 2**26
 NOWHERE = Place(0)
 

@@ -6,10 +6,10 @@ output's size is (pixels, scales, pitch).
 
 from typing import NamedTuple
 
-from seafec.ops.cpu.helpers import inline
-from seafec.ops.cpu.layout import transpose
-from seafec.ops.cpu.matmul import Product
-from seafec.ops.cpu.simd import LANES, Floats, Integers, ceil_div, padded
+from seafec.ops.cpu.runtime.layout import transpose
+from seafec.ops.cpu.runtime.lowering import inline
+from seafec.ops.cpu.runtime.matmul import Product
+from seafec.ops.cpu.runtime.simd import LANES, Floats, Integers, ceil_div, padded
 
 TILE = 24  # the side of a task's part of a full-size map
 

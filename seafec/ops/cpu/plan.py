@@ -3,10 +3,10 @@
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-from seafec.ops.cpu.launch import Place
-from seafec.ops.cpu.layout import Strides, to_rows
 from seafec.ops.cpu.patches import Grid
-from seafec.ops.cpu.program import Program
+from seafec.ops.cpu.runtime.launch import Place
+from seafec.ops.cpu.runtime.layout import Strides, to_rows
+from seafec.ops.cpu.runtime.program import Program
 from seafec.ops.spec import Spec
 
 
@@ -21,17 +21,17 @@ class Statistics(NamedTuple):
         return Statistics(*(place + channel for place in self))
 
 
-class Call:
-    """A program's first inputs: three numbers, the layer's tensors, what it keeps (if `keep`), and its input."""
+class LayerPlan:
+    """A program's first inputs: three numbers, the layer's tensors, what it saves (if `save`), and its input."""
 
     def __init__(
-        self, spec: Spec, grid: Grid, strides: Strides, kept_sizes: dict[str, int], keep: bool, threads: int
+        self, spec: Spec, grid: Grid, strides: Strides, saved_sizes: dict[str, int], save: bool, threads: int
     ) -> None:
         self.spec, self.grid, self.program = spec, grid, Program(threads)
         self.slope, self.scarf_scale, self.mefe_scale = (self.program.number() for _ in range(3))
         self.weights: dict[str, Any] = spec.by_name([self.program.place() for _ in spec.tensor_sizes()])
-        kept = self.program.place() if keep else self.program.scratch(sum(kept_sizes.values()))
-        self.kept = side_by_side(kept, kept_sizes)
+        saved = self.program.place() if save else self.program.scratch(sum(saved_sizes.values()))
+        self.saved = side_by_side(saved, saved_sizes)
         self.x = to_rows(
             self.program, self.program.place(), strides, grid.batch, grid.channels, grid.height * grid.width
         )

@@ -3,10 +3,10 @@
 import math
 from typing import NamedTuple
 
-from seafec.ops.cpu.helpers import inline
-from seafec.ops.cpu.matmul import PANEL
 from seafec.ops.cpu.patches import Grid
-from seafec.ops.cpu.simd import ceil_div, share
+from seafec.ops.cpu.runtime.lowering import inline
+from seafec.ops.cpu.runtime.matmul import PANEL
+from seafec.ops.cpu.runtime.simd import ceil_div, share
 
 LEAST_PIXELS = 96  # that repay a part's own sums of the weights' gradient
 STRETCH = 128  # pixels whose sums are added first, so that a long sum keeps its digits

@@ -1,0 +1,1 @@
+"""MEFE on the CPU. `steps` lists the launches of both passes."""

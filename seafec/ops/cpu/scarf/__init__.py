@@ -1,0 +1,1 @@
+"""SCARF on the CPU. `steps` lists the launches of both passes."""
