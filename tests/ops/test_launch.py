@@ -1,8 +1,6 @@
-"""The kernels' threads and their disk cache."""
+"""The kernels' threads and workspaces."""
 
 import os
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -13,15 +11,6 @@ from seafec import MSCA, SEAFEC
 from seafec.ops.cpu.runtime import launch, program
 from tests.twins import randomized
 
-ONE_KERNEL = """
-import torch
-from seafec.ops.cpu.runtime import layout
-x, rows = torch.randn(2, 16, 35), torch.empty(2, 35, 16)
-layout._to_rows(2, rows, x, layout.Strides(*x.stride()), 16, 35)
-assert torch.equal(rows, x.mT)
-print(*(function.cache_hits for function in layout._to_rows.compiled.values()))
-"""
-
 
 @pytest.fixture
 def two_threads():
@@ -29,10 +18,6 @@ def two_threads():
     torch.set_num_threads(2)
     yield
     torch.set_num_threads(before)
-
-
-def run(program, **environment):
-    return subprocess.check_output([sys.executable, "-c", program], env=os.environ | environment, text=True).strip()
 
 
 @pytest.mark.parametrize("openmp", [True, False])
@@ -93,18 +78,3 @@ def test_forked_workers(two_threads):
     expected = layer(x)
     loader = DataLoader([x], None, num_workers=1, collate_fn=layer, multiprocessing_context="fork", timeout=120)
     assert torch.equal(next(iter(loader)), expected)
-
-
-def test_a_second_process_loads_from_the_cache(tmp_path):
-    assert [run(ONE_KERNEL, NUMBA_CACHE_DIR=str(tmp_path)) for _ in range(2)] == ["0", "1"]
-
-
-def test_nowhere_to_write():
-    # Permissions do not bind root, who runs many CI jobs, so every folder is made to fail as a read-only one does.
-    read_only = """
-import os
-def refuse(*args, **kwargs):
-    raise PermissionError("read-only file system")
-os.makedirs = refuse
-"""
-    assert run(read_only + ONE_KERNEL) == "0"

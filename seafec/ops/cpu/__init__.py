@@ -3,6 +3,11 @@
 import numba
 import torch
 
+# Now, so that a Numba that they cannot be defined on fails while the backend is still being chosen.
+from seafec.ops.cpu import entry, msea
+
+__all__ = ["entry", "msea", "why_not"]
+
 
 def why_not(device: torch.device, forced: bool) -> str:
     if device.type != "cpu":

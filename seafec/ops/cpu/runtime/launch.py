@@ -1,4 +1,4 @@
-"""Compile kernels, cache them on disk, and run their tasks on torch's own threads.
+"""Compile kernels, and run their tasks on torch's own threads.
 
 A second thread pool would fight torch's, whose idle workers spin between operators. So a kernel is compiled to a
 C function of one argument, a frame of 64-bit words, which torch's OpenMP runtime can call directly.
@@ -9,6 +9,7 @@ import functools
 import hashlib
 import os
 import struct
+import textwrap
 from array import array
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -24,9 +25,12 @@ from numba.core import cgutils, types
 from numba.extending import intrinsic
 from torch import Tensor
 
+from seafec.ops.cpu.runtime.cache import cached_cfunc
 from seafec.ops.cpu.runtime.codegen import FLOATS, I64, LANES, CountType, PointerType, call, primitive
 from seafec.ops.cpu.runtime.lowering import procedure
 from seafec.ops.cpu.runtime.simd import Count
+from seafec.ops.dispatch import KernelError
+from seafec.ops.torch_private import NATIVE_LIBRARY
 
 _HEADER = 3  # a frame starts with the next task, the number of tasks and the number of threads
 
@@ -164,18 +168,17 @@ def _work(frame: Any) -> None:
 
 
 def _compile(body: Callable[..., None], kinds: tuple[Any, ...]) -> Any:
-    # Numba's cache cannot key on a closure over functions, so each kernel gets a copy of _work with its own globals.
-    scope = {"__name__": __name__, "_claim_tasks": _claim_tasks, "body": body, "unpack": _unpacker(kinds)}
-    work = FunctionType(_work.__code__, scope)
-    # The name is the cache file's. Numba would notice a change in this file alone, so it hashes the others too.
-    digest = hashlib.sha1(f"{body.__module__}{kinds}{LANES}".encode() + _sources()).hexdigest()[:16]
-    work.__qualname__ = f"{body.__name__}_{digest}"
     try:
-        return numba.cfunc("void(voidptr)", cache=True)(work)
-    except RuntimeError as error:
-        if "no locator available" not in str(error):
-            raise
-        return numba.cfunc("void(voidptr)")(work)  # neither the install nor the user's cache folder is writable
+        # Numba's cache cannot key on a closure over functions, so each kernel gets its own _work and globals.
+        scope = {"__name__": __name__, "_claim_tasks": _claim_tasks, "body": body, "unpack": _unpacker(kinds)}
+        work = FunctionType(_work.__code__, scope)
+        # The name is the cache file's. Numba would notice a change in this file alone, so it hashes the others too.
+        digest = hashlib.sha1(f"{body.__module__}{kinds}{LANES}".encode() + _sources()).hexdigest()[:16]
+        work.__qualname__ = f"{body.__name__}_{digest}"
+        return cached_cfunc(work)
+    except Exception as error:  # a change in Numba's internals can raise anything
+        cause = f"{type(error).__name__}: {textwrap.shorten(str(error), 200)}"
+        raise KernelError(f"Numba {numba.__version__} cannot compile {body.__name__} ({cause})") from error
 
 
 @functools.cache
@@ -196,7 +199,7 @@ def _after_fork() -> None:
     _pool.cache_clear()
 
 
-_openmp = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+_openmp = getattr(ctypes.CDLL(NATIVE_LIBRARY), "GOMP_parallel", None)
 if _openmp is not None:
     _openmp.argtypes, _openmp.restype = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint], None
 if hasattr(os, "register_at_fork"):
