@@ -32,6 +32,7 @@ SLAB = 64  # channels whose weights fit in L1 together
 BAND = 192  # pixels over which a task's set-up and partial sums are spread
 RUN = 16  # pixels whose outer products are summed in registers
 SUMS = 13  # that fit in the registers beside their operands
+SAMPLED = 23  # pixels that give a pivot: a prime, so that they seldom fall in one column
 CHUNK = 2**20  # floats that one backward pass hands to the next, which should still be in cache
 
 
@@ -78,6 +79,12 @@ def _split(items: range, most: int) -> list[range]:
     """The fewest even pieces of at most `most` items, the first being the longest."""
     step = ceil_div(len(items), ceil_div(len(items), max(most, 1)))
     return [items[start : start + step] for start in range(0, len(items), step)]
+
+
+@inline
+def sampled_pixel(index: int, pixels: int) -> int:
+    """One of those whose mean is a pivot: a value near the batch's mean, about which sums lose no digits."""
+    return (2 * index + 1) * pixels // (2 * SAMPLED)
 
 
 @inline

@@ -1,7 +1,7 @@
 """MEFE's loops over pooled maps. A task takes a stripe of one sample at every scale."""
 
 from seafec.ops.cpu.mefe.scales import Maps, pooled_map, reduce_product, stage_filters
-from seafec.ops.cpu.patches import Grid
+from seafec.ops.cpu.patches import SAMPLED, Grid, sampled_pixel
 from seafec.ops.cpu.runtime.launch import kernel
 from seafec.ops.cpu.runtime.lowering import inline
 from seafec.ops.cpu.runtime.matmul import add_product
@@ -38,30 +38,56 @@ def _bin(index: int, size: int, scale: int, grid: Grid, maps: Maps) -> tuple[int
 
 
 @kernel
+def find_pivots(task: int, pivots: Floats, x: Floats, grid: Grid) -> None:
+    for channel in range(0, grid.pitch, LANES):
+        summed = full(0.0, ONE)
+        for index in range(SAMPLED):
+            summed += load(x + sampled_pixel(index, grid.batch * grid.height * grid.width) * grid.pitch + channel, ONE)
+        store(pivots + channel, summed * (1 / SAMPLED))
+
+
+@kernel
 def pool_and_reduce(
-    task: int, reduced: Floats, pooled: Floats, x: Floats, weights: Pointers, scales: Integers, grid: Grid, maps: Maps
-) -> None:
+    task: int, reduced: Floats, pooled: Floats, x: Floats, pivots: Pointers, weights: Pointers, scales: Integers,
+    grid: Grid, maps: Maps,
+) -> None:  # fmt: skip
+    """Of `x` less each scale's pivots, which a batch's statistics take out anyway.
+
+    On a flat batch, two norms in a row would multiply the rounding of the uncentred means by 1 / eps.
+    """
     sample, stripe = divmod(task, maps.tiles_down)
     for index in range(maps.scales):
         first, rows, columns = pooled_map(scales, index, sample, maps)
         start, stop = share(rows, stripe, maps.tiles_down)
+        pivot = pivots[index]
         for row in range(start, stop):
             top, bottom, tall = _bin(row, grid.height, scales[index], grid, maps)
             for column in range(columns):
                 left, right, wide = _bin(column, grid.width, scales[index], grid, maps)
-                target = clear(pooled + (first + row * columns + column) * grid.pitch, grid.pitch)
-                weight = full(1 / (tall * wide), ONE)
+                target, weight = pooled + (first + row * columns + column) * grid.pitch, full(1 / (tall * wide), ONE)
+                padding = full(max(bottom - top, 0) * max(right - left, 0) - tall * wide, ONE) * weight
+                for channel in range(0, grid.pitch, LANES):
+                    store(target + channel, load(pivot + channel, ONE) * padding)
                 for y in range(top, bottom):
                     line = x + (sample * grid.height + y) * grid.width * grid.pitch
                     for channel in range(0, grid.pitch, LANES):
-                        summed = full(0.0, ONE)
+                        summed, level = full(0.0, ONE), load(pivot + channel, ONE)
                         for at in range(left, right):
-                            summed += load(line + at * grid.pitch + channel, ONE)
+                            summed += load(line + at * grid.pitch + channel, ONE) - level
                         accumulate(target + channel, summed * weight)
         first, count = first + start * columns, (stop - start) * columns
         if count:
             out, cells = clear(reduced + first * maps.pitch, count * maps.pitch), pooled + first * grid.pitch
             add_product(out, cells, weights[index], count, reduce_product(grid.channels, maps))
+
+
+@kernel
+def restore_means(task: int, means: Floats, pivots: Pointers, weights: Pointers, grid: Grid, maps: Maps) -> None:
+    """Put one scale's pivots back into its batch means, for the running ones."""
+    offsets, means = clear(stack(maps.pitch), maps.pitch), means + task * maps.each
+    add_product(offsets, pivots[task], weights[task], 1, reduce_product(grid.channels, maps))
+    for channel in range(maps.each):
+        means[channel] += offsets[channel]
 
 
 @kernel

@@ -86,7 +86,8 @@ def _find_edges(
         offsets[2 * i], offsets[2 * i + 1] = first * maps.pitch, second * maps.pitch
         weights[2 * i], weights[2 * i + 1] = (1 - weight, weight) if 0 <= at < maps.width else (0.0, 0.0)
         blur[i] = _blur_weight(at, maps.width)
-    current = -1
+    # Edges do not depend on the level. With it taken out, a flat map has none, where rounding would leave some.
+    current, level = -1, load(context + first_cell * maps.pitch, ONE)
     for row in range(-HALO, rows + HALO):
         target = _cell(features, row, -HALO)
         if not 0 <= top + row < maps.height:
@@ -99,10 +100,9 @@ def _find_edges(
             lower = context + (first_cell + second * cells_across) * maps.pitch
             for i in range(columns + 2 * HALO):
                 a, b = offsets[2 * i], offsets[2 * i + 1]
-                pair = join(load(upper + a, ONE), load(lower + a, ONE)) * weights[2 * i]
-                store(
-                    lines + 2 * i * LANES, pair + join(load(upper + b, ONE), load(lower + b, ONE)) * weights[2 * i + 1]
-                )
+                near = join(load(upper + a, ONE), load(lower + a, ONE)) - level
+                far = join(load(upper + b, ONE), load(lower + b, ONE)) - level
+                store(lines + 2 * i * LANES, near * weights[2 * i] + far * weights[2 * i + 1])
         for i in range(columns + 2 * HALO):
             above, below = load(lines + 2 * i * LANES, ONE), load(lines + (2 * i + 1) * LANES, ONE)
             store(target + i * LANES, above + (below - above) * weight)

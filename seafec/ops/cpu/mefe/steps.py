@@ -50,9 +50,17 @@ def forward(plan: LayerPlan, statistics: Statistics) -> tuple[Any, ...]:
             _fold(plan, maps, range(stage, stage + 1) if batched else range(3), statistics)
         return _affine(plan, maps, stage)
 
-    pooling = reduced, saved["pooled"], plan.x, weights["reduce"], scales, plan.grid, maps
+    first_norms, zeros = _norms(plan, maps, REDUCE), plan.program.scratch(plan.grid.pitch, zeroed=True)
+    found, centred = plan.program.scratch(plan.grid.pitch), any(norm.batched for norm in first_norms)
+    reducing = [found if norm.batched else zeros for norm in first_norms], weights["reduce"]
+    if centred:
+        launch(context_kernels.find_pivots, 1, found, plan.x, plan.grid)
+    pooling = reduced, saved["pooled"], plan.x, *reducing, scales, plan.grid, maps
     launch(context_kernels.pool_and_reduce, stripes, *pooling)
     launch(norm_kernels.rectify, stripes, hidden, reduced, settle_norms(REDUCE, reduced), scales, maps)
+    if centred:
+        means = statistics.mean + first_norms[0].first_channel
+        launch(context_kernels.restore_means, maps.scales, means, *reducing, plan.grid, maps)
     launch(context_kernels.spread, stripes, spread, hidden, weights["spread"], False, NOWHERE, NOWHERE, scales, maps)
     launch(norm_kernels.rectify, stripes, context, spread, settle_norms(SPREAD, spread), scales, maps)
     mixing = saved["mixed"], context, weights["edge"], weights["mix"], scales, maps

@@ -1,12 +1,26 @@
 """The covariance and mean of each channel's patches, which give SCARF's batch statistics without its features.
 
+Products of the raw taps would lose a variance that is small beside the mean, or beside the slow changes of a smooth
+image. So each tap is summed as its distance from its own pivot, and each but the first as a difference from the first.
+
 A block of channels has a row of `taps` registers for each tap, and then one for the mean.
 """
 
-from seafec.ops.cpu.patches import RUN, SLAB, Grid, add_outer_products, add_to_patch, filtered, locate, task_region
+from seafec.ops.cpu.patches import (
+    RUN,
+    SAMPLED,
+    SLAB,
+    Grid,
+    add_outer_products,
+    add_to_patch,
+    filtered,
+    locate,
+    sampled_pixel,
+    task_region,
+)
 from seafec.ops.cpu.runtime.launch import kernel
 from seafec.ops.cpu.runtime.layout import unblock
-from seafec.ops.cpu.runtime.lowering import inline
+from seafec.ops.cpu.runtime.lowering import procedure
 from seafec.ops.cpu.runtime.matmul import PANEL
 from seafec.ops.cpu.runtime.simd import (
     LANES,
@@ -24,44 +38,59 @@ from seafec.ops.cpu.runtime.simd import (
     store,
 )
 from seafec.ops.cpu.scarf.shares import STRETCH, Shares, share_region
-from seafec.ops.cpu.scarf.tables import stage_tap_filters, through_filters
-
-SAMPLED = 23  # pixels: a prime, so that they seldom fall in one column
-
-
-@inline
-def _pivot(x: Floats, grid: Grid) -> Vectors:
-    """A value near the mean. Sums about it lose no digits when the mean is far from zero."""
-    pixels, summed = grid.batch * grid.height * grid.width, full(0.0, ONE)
-    for index in range(SAMPLED):
-        summed += load(x + (2 * index + 1) * pixels // (2 * SAMPLED) * grid.pitch, ONE)
-    return summed * (1 / SAMPLED)
+from seafec.ops.cpu.scarf.tables import stage_tap_filters
 
 
 @kernel
-def sum_products(task: int, sums: Floats, x: Floats, grid: Grid, taps: Count) -> None:
+def find_pivots(task: int, pivots: Floats, x: Floats, grid: Grid, taps: Count) -> None:
+    """One for each tap, since on a small map some taps only ever read the padding."""
+    patches, zeros = stack_pointers(SAMPLED * len(taps)), clear(stack(SLAB), SLAB)
+    for index in range(SAMPLED):
+        pixel = sampled_pixel(index, grid.batch * grid.pixels)
+        locate(patches + index * len(taps), x + task * SLAB, zeros, grid, pixel, 1, taps)
+    for lane in range(0, min(SLAB, grid.pitch - task * SLAB), LANES):
+        for tap in range(len(taps)):
+            summed = full(0.0, ONE)
+            for index in range(SAMPLED):
+                summed += load(patches[index * len(taps) + tap] + lane, ONE)
+            store(pivots + (task * SLAB + lane) * len(taps) + tap * LANES, summed * (1 / SAMPLED))
+
+
+@kernel
+def sum_products(task: int, sums: Floats, x: Floats, pivots: Floats, grid: Grid, taps: Count) -> None:
     band, start, stop, low, high = task_region(task, grid)
     row, size = len(taps) * LANES, (len(taps) + 1) * len(taps)
     patches, values = stack_pointers((stop - start) * len(taps)), stack(RUN * row)
     locate(patches, x + low, clear(stack(SLAB), SLAB), grid, start, stop - start, taps)
     for channel in range(low, high, LANES):
-        block, pivot = clear(sums + (band * grid.pitch + channel) * size, size * LANES), _pivot(x + channel, grid)
+        block, pivot = clear(sums + (band * grid.pitch + channel) * size, size * LANES), pivots + channel * len(taps)
         for run in range(0, stop - start, RUN):
             count = min(RUN, stop - start - run)
             for pixel in range(count):
-                for tap in range(len(taps)):
-                    value = load(patches[(run + pixel) * len(taps) + tap] + (channel - low), ONE)
-                    store(values + pixel * row + tap * LANES, value - pivot)
-                accumulate(block + len(taps) * row, load(values + pixel * row, taps))
+                patch, target = patches + (run + pixel) * len(taps), values + pixel * row
+                first = load(patch[0] + (channel - low), ONE) - load(pivot, ONE)
+                store(target, first)
+                for tap in range(1, len(taps)):
+                    value = load(patch[tap] + (channel - low), ONE) - load(pivot + tap * LANES, ONE)
+                    store(target + tap * LANES, value - first)
+                accumulate(block + len(taps) * row, load(target, taps))
             add_outer_products(block, values, values, count, taps)
+
+
+@procedure
+def _through_filters(values: Floats, filters: Floats, taps: Count) -> Vectors:
+    result = full(0.0, taps)
+    for tap in range(len(taps)):
+        result += load(filters + tap * len(taps) * LANES, taps) * load(values + tap * LANES, ONE)
+    return result
 
 
 @kernel
 def settle(
-    task: int, moments: Floats, means: Floats, variances: Floats, unbiased: Floats, x: Floats, expand: Floats,
+    task: int, moments: Floats, means: Floats, variances: Floats, unbiased: Floats, pivots: Floats, expand: Floats,
     grid: Grid, taps: Count,
 ) -> None:  # fmt: skip
-    """Turn a block's sums into its moments, and those into the features' statistics."""
+    """Turn a block's sums into the features' statistics, and into each tap's covariance with them and its mean."""
     count, row, first = len(taps), len(taps) * LANES, task * LANES * len(taps)
     block, lanes, pixels = (
         moments + first * (count + 1),
@@ -69,14 +98,20 @@ def settle(
         grid.batch * grid.pixels,
     )
     filters, staged = stage_tap_filters(stack(count * row), expand + first * count, lanes, taps), stack(row)
-    mean, variance = block + count * row, full(0.0, taps)
+    mean, variance, first_filters = block + count * row, full(0.0, taps), load(filters, taps)
     store(mean, load(mean, taps) / pixels)
+    for tap in range(1, count):  # the filters that give the same features from the differences
+        accumulate(filters, load(filters + tap * row, taps))
     for tap in range(count):
-        covariance = block + tap * row
-        store(covariance, load(covariance, taps) / pixels - load(mean, taps) * load(mean + tap * LANES, ONE))
-        variance += through_filters(covariance, filters, taps) * load(filters + tap * row, taps)
-    store(mean, load(mean, taps) + _pivot(x + task * LANES, grid))
-    store(staged, through_filters(mean, filters, taps))
+        store(staged, load(block + tap * row, taps) / pixels - load(mean, taps) * load(mean + tap * LANES, ONE))
+        covariance = _through_filters(staged, filters, taps)
+        variance += covariance * load(filters + tap * row, taps)
+        store(block + tap * row, covariance + load(block, taps) if tap else covariance)
+    store(filters, first_filters)
+    for tap in range(1, count):
+        accumulate(mean + tap * LANES, load(mean, ONE))
+    accumulate(mean, load(pivots + first, taps))
+    store(staged, _through_filters(mean, filters, taps))
     unblock(means + first, count, staged, LANES, lanes, count)
     store(staged, maximum(variance, 0.0))
     unblock(variances + first, count, staged, LANES, lanes, count)

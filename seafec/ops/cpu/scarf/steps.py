@@ -33,12 +33,11 @@ def forward(plan: LayerPlan, statistics: Statistics) -> tuple[Any, ...]:
     blocks, width = grid.pitch // LANES, spec.geometry.taps * grid.pitch
     if _is_batched(spec):
         parts, size = grid.batch * grid.bands, (spec.geometry.taps + 1) * width
-        sums = program.scratch(parts * size)
-        program.launch(moments.sum_products, grid.tasks, sums, plan.x, grid, grid.taps)
+        pivots, sums, patches = program.scratch(width), program.scratch(parts * size), (grid, grid.taps)
+        program.launch(moments.find_pivots, grid.slabs, pivots, plan.x, *patches)
+        program.launch(moments.sum_products, grid.tasks, sums, plan.x, pivots, *patches)
         add_up(program, saved["moments"], sums, parts, size)
-        program.launch(
-            moments.settle, blocks, saved["moments"], *statistics, plan.x, weights["expand"], grid, grid.taps
-        )
+        program.launch(moments.settle, blocks, saved["moments"], *statistics, pivots, weights["expand"], *patches)
     norm = (plan.norm(0, statistics), spec.eps[0]) if spec.normed else ([weights["shift"]], 0.0)
     filters = weights["expand"], weights["attend"]
     program.launch(tables.pack, blocks, saved["table"], *filters, *norm, spec.normed, grid.channels, grid.taps)

@@ -6,7 +6,7 @@ A block of channels has a row of `taps` registers for each tap of the patch, and
 from seafec.ops.cpu.patches import Grid
 from seafec.ops.cpu.runtime.launch import kernel
 from seafec.ops.cpu.runtime.layout import transpose, unblock
-from seafec.ops.cpu.runtime.lowering import inline, procedure
+from seafec.ops.cpu.runtime.lowering import inline
 from seafec.ops.cpu.runtime.simd import (
     LANES,
     LOG2E,
@@ -14,7 +14,6 @@ from seafec.ops.cpu.runtime.simd import (
     Count,
     Floats,
     Pointers,
-    Vectors,
     accumulate,
     full,
     load,
@@ -47,14 +46,6 @@ def stage_tap_filters(rows: Floats, expand: Floats, lanes: int, taps: Count) -> 
     for tap in range(count):
         transpose(rows + tap * LANES, count * LANES, expand + tap * count, count * count, lanes, count)
     return rows
-
-
-@procedure
-def through_filters(values: Floats, filters: Floats, taps: Count) -> Vectors:
-    result = full(0.0, taps)
-    for tap in range(len(taps)):
-        result += load(filters + tap * len(taps) * LANES, taps) * load(values + tap * LANES, ONE)
-    return result
 
 
 @kernel
@@ -124,7 +115,7 @@ def unpack_gradients(
             each, patch_mean = 1 / (grid.batch * grid.pixels), moments + count * row
             for tap in range(count):
                 at, shift = tap * row, total(d_mean * load(filters + tap * row, taps)) * each
-                d_filters = d_spread * through_filters(moments + at, filters, taps)
+                d_filters = d_spread * load(moments + at, taps)
                 accumulate(grads + at, d_filters + d_mean * load(patch_mean + tap * LANES, ONE))
                 for other in range(count):
                     weight = total(d_spread * load(filters + at, taps) * load(filters + other * row, taps)) * each
