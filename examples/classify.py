@@ -6,6 +6,8 @@ python examples/classify.py --data leaves --variants stock seafec --seeds 0 1 2
 import json
 from argparse import Namespace
 from collections.abc import Sequence
+from dataclasses import replace
+from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
 
@@ -23,10 +25,14 @@ with script_needs("examples"):
     from classification.figures import plot_curves, plot_gradcam, save_gradcam
     from classification.photos import Photos, find_photos
     from classification.training import SCHEDULES, fit, predict
+    from common.compare import beats_chance
+    from common.copies import copy_groups, count_copies, describe_copies
     from common.cost import measure_cost
     from common.processes import is_main
     from common.sweep import Run, sweep
-    from common.variants import apply_variant
+    from common.variants import VARIANTS, apply_variant
+    from timm.utils import ParseKwargs
+    from torchmetrics.functional.classification import multiclass_confusion_matrix
 
 
 def parse_arguments(argv: Sequence[str] | None = None) -> Namespace:
@@ -36,8 +42,10 @@ def parse_arguments(argv: Sequence[str] | None = None) -> Namespace:
     add = parser.add_argument
     add("--data", type=Path, required=True, help="a folder of classes, with or without train, val and test folders")
     add("--model", default="resnet18.a1_in1k", help="a convolutional network's name in timm")
+    add("--model-kwargs", nargs="+", action=ParseKwargs, metavar="KEY=VALUE", help="timm's options for it")
+    add("--freeze", nargs="+", help="name patterns of the parameters not to train")
     add("--targets", nargs="+", help="name patterns of the convs to replace, in place of each block's first")
-    add("--schedule", choices=list(SCHEDULES), default="plateau", help="how the learning rate falls")
+    add("--schedule", choices=SCHEDULES, default="plateau", help="how the learning rate falls")
     add("--weight-decay", type=number(float, 0), default=0.0, help="Adam's weight decay")
     start = parser.add_mutually_exclusive_group().add_argument
     start("--scratch", action="store_true", help="start from random weights")
@@ -52,11 +60,31 @@ def parse_arguments(argv: Sequence[str] | None = None) -> Namespace:
     return args
 
 
+def create_model(classes: int, args: Namespace, pretrained: bool) -> nn.Module:
+    options = {"pretrained_cfg_overlay": {"file": str(args.weights)} if args.weights else None, "num_classes": classes}
+    try:
+        return timm.create_model(args.model, pretrained, **options, **args.model_kwargs or {})
+    except TypeError as error:
+        raise ValueError(f"--model-kwargs does not suit {args.model}: {error}") from error
+
+
 def build_network(variant: str, classes: int, args: Namespace) -> nn.Module:
-    source = {"file": str(args.weights)} if args.weights else None
-    network = timm.create_model(args.model, not args.scratch, pretrained_cfg_overlay=source, num_classes=classes)
+    network = create_model(classes, args, pretrained=not args.scratch)
     apply_variant(network, variant, args, args.targets)
+    parameters = dict(network.named_parameters())
+    for pattern in args.freeze or []:
+        names = [name for name in parameters if fnmatchcase(name, pattern)]
+        if not names and VARIANTS[variant]:  # a stock model lacks the layers' parameters
+            raise ValueError(f"--freeze {pattern} matches no parameter of the {variant} model.")
+        for name in names:
+            parameters[name].requires_grad_(False)
+    if not any(parameter.requires_grad for parameter in parameters.values()):
+        raise ValueError("--freeze leaves nothing to train.")
     return network
+
+
+def load_network(run: Run, classes: int, args: Namespace) -> nn.Module:
+    return seafec.load(create_model(classes, args, pretrained=False), run.folder / "model.safetensors").to(args.device)
 
 
 def train(run: Run, photos: Photos, args: Namespace) -> dict[str, float]:
@@ -73,8 +101,10 @@ def train(run: Run, photos: Photos, args: Namespace) -> dict[str, float]:
     (run.folder / "classes.json").write_text(json.dumps(photos.folders.classes), encoding="utf-8")
     scored = split.val if args.val_only else split.test
     save_gradcam(classifier, photos, scored, run)
+    logits, labels = predict(classifier, photos, scored, args.batch_size)
     return {
-        **scores(*predict(classifier, photos, scored, args.batch_size)),
+        **scores(logits, labels),
+        "learned": beats_chance(multiclass_confusion_matrix(logits.argmax(1), labels, logits.shape[1]).numpy()),
         **measure_cost(network, args.image_size),
         "epoch_seconds": history["seconds"].median(),
         **branch_effects(classifier, photos, split.val, args.batch_size),
@@ -88,12 +118,22 @@ def draw(runs: list[Run]) -> None:
 
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse_arguments(argv)
-    folders = find_photos(args.data, args.out)
+    photos = Photos(find_photos(args.data, args.out), args.image_size)
+    groups = copy_groups(photos.folders.paths, args.likeness)
+    folders = photos.folders = replace(photos.folders, groups=groups)
     split = folders.split(args.seeds[0], args.folds)
     if is_main():
-        print(f"{folders}\n{len(split.train)} to train, {len(split.val)} to validate, {len(split.test)} to test")
-    photos = Photos(folders, args.image_size)
-    sweep(args, partial(train, photos=photos, args=args), data=folders.paths, metrics=["accuracy"], figures=draw)
+        print(f"{folders}{describe_copies(groups)}")
+        print(f"{len(split.train)} to train, {len(split.val)} to validate, {len(split.test)} to test")
+    sweep(
+        args,
+        partial(train, photos=photos),
+        partial(load_network, classes=len(folders.classes), args=args),
+        data=folders.paths,
+        copies=count_copies(groups),
+        metrics=["accuracy"],
+        figures=draw,
+    )
 
 
 if __name__ == "__main__":

@@ -5,7 +5,6 @@ With no --data it draws synthetic leaves, so it needs no download.
 
 import argparse
 import copy
-import statistics
 import sys
 import tempfile
 from collections.abc import Sequence
@@ -30,7 +29,7 @@ with script_needs("examples"):
     from classification.leaves import write_leaves
     from classification.photos import Photos, find_photos
     from classification.training import fit, predict
-    from common.cost import seconds_per_call
+    from common.cost import ms_in_turns
     from matplotlib.figure import Figure
 
     from seafec.data.folders import ClassFolders, read_class_folders
@@ -84,8 +83,7 @@ def time_networks(networks: dict[str, nn.Module], batch: Tensor, labels: Tensor)
     columns = {}
     for column, training in (("inference, ms", False), ("training step, ms", True)):
         calls = {name: partial(call, copy.deepcopy(network).train(training)) for name, network in networks.items()}
-        rounds = [{name: seconds_per_call(call, batch.device, 0.05) for name, call in calls.items()} for _ in range(3)]
-        columns[column] = {name: 1e3 * statistics.median(times[name] for times in rounds) for name in networks}
+        columns[column] = ms_in_turns(calls, 0.15, batch.device)
     return pd.DataFrame(columns)
 
 

@@ -11,6 +11,7 @@ from common import flags
 from common.variants import apply_variant, patch_arguments
 
 with flags.script_needs("ultralytics,examples"):
+    from common.copies import count_copies, describe_copies
     from common.cost import measure_cost
     from common.processes import world_size
     from common.sweep import Run, sweep
@@ -22,6 +23,7 @@ with flags.script_needs("ultralytics,examples"):
 
     from seafec.integrations.ultralytics import write_config
 
+LEAST_MAP50 = 0.01  # below it, a detector counts as having learned nothing
 RECIPE = {"optimizer": "SGD", "momentum": 0.937, "weight_decay": 5e-4, "deterministic": True, "cache": "ram"}
 
 
@@ -102,10 +104,17 @@ def train(args: argparse.Namespace, dataset: Dataset, run: Run) -> dict[str, Any
         shared = ("data", "imgsz", "batch", "workers", "project", "plots", "classes", "single_cls")
         scoring = {key: settings[key] for key in shared if key in settings}
         boxes = final.val(split=scored, device=device, name=f"{run.name}/{scored}", **scoring).box
-    network = final.model.fuse(verbose=False).to(f"cuda:{device}" if device.isdigit() else device)
     scores = {"map50": boxes.map50, "map50_95": boxes.map, "precision": boxes.mp, "recall": boxes.mr}
     percent = {name: 100 * float(score) for name, score in scores.items()}
-    return {"split": scored, **percent, **measure_cost(network, args.image_size)}
+    loss = sum(value for name, value in final.ckpt["train_metrics"].items() if name.startswith("val/"))
+    cost = measure_cost(load_network(args, run), args.image_size)
+    return {"split": scored, **percent, "val_loss": loss, "learned": bool(boxes.map50 >= LEAST_MAP50), **cost}
+
+
+def load_network(args: argparse.Namespace, run: Run) -> Any:
+    network: Any = YOLO(run.folder / "model.pt").model
+    device = args.device.partition(",")[0]
+    return network.fuse(verbose=False).to(f"cuda:{device}" if device.isdigit() else device)
 
 
 def draw(args: argparse.Namespace, dataset: Dataset, runs: list[Run]) -> None:
@@ -123,11 +132,14 @@ def main(argv: list[str] | None = None) -> None:
         raise ValueError(f"--image-size must be a multiple of 32, from 64 up, not {args.image_size}.")
     if args.weights and not (args.weights.is_file() and args.weights.suffix == ".pt"):
         raise FileNotFoundError(f"--weights must be a .pt file that exists, not {args.weights}.")
-    dataset = read_dataset(args.data)
+    dataset = read_dataset(args.data, args.likeness)
+    print(f"{len(dataset.photos)} photos{describe_copies(dataset.copies)}")
     sweep(
         args,
-        partial(train, args, dataset),
+        partial(train, dataset=dataset),
+        partial(load_network, args),
         data=dataset.files,
+        copies=count_copies(dataset.copies),
         metrics=["map50"],
         figures=partial(draw, args, dataset),
     )

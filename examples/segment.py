@@ -15,11 +15,12 @@ from seafec.extras import needs
 
 def main(argv: Sequence[str] | None = None) -> None:
     with needs("examples"):
+        from common.copies import count_copies
         from common.processes import is_main
         from common.sweep import planned_runs, sweep
         from segmentation.data import FieldData
         from segmentation.flags import parse_flags
-        from segmentation.training import train_and_score
+        from segmentation.training import load_model, train_and_score
 
     args = parse_flags(__doc__, argv)
     data = FieldData(args)
@@ -27,7 +28,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         data.split(run)  # a split that cannot be made stops us before any training
     if is_main():
         print(data)
-    sweep(args, partial(train_and_score, args, data), data=data.files, metrics=["miou", "boundary_f1"])
+    train, load = partial(train_and_score, data=data), partial(load_model, args)
+    sweep(args, train, load, data=data.files, copies=count_copies(data.copies), metrics=["miou", "boundary_f1"])
 
 
 if __name__ == "__main__":

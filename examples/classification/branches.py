@@ -18,7 +18,7 @@ def branch_effects(classifier: Classifier, photos: Photos, indices: list[int], b
     """The accuracy with each branch removed, and the norm of the logits' change in percent of their own."""
     logits, labels = predict(classifier, photos, indices, batch_size)
     logits -= logits.mean(1, keepdim=True)  # a shift of all classes changes no prediction
-    columns = {"val_accuracy": scores(logits, labels)["accuracy"]}
+    columns = {f"val_{name}": scores(logits, labels)[name] for name in ("accuracy", "loss")}
     for branch, (kind, names) in SWITCHES.items():
         network = copy.deepcopy(classifier.network)
         weights = [

@@ -30,14 +30,15 @@ class Classifier(BaseModel):
         """The network arrives with its weights."""
 
     def normalize(self, photos: Tensor) -> Tensor:
-        return (photos.to(self.mean.device) - self.mean) / self.std
+        """Channels last, in which convolutions train faster."""
+        return (photos.to(self.mean.device, memory_format=torch.channels_last) - self.mean) / self.std
 
     def augment(self, photos: Tensor) -> Tensor:
         """One of the square's eight symmetries for each photo, since a leaf has no up."""
         coins = (torch.rand(3, len(photos), 1, 1, 1, generator=self.generator) < 0.5).to(photos.device)
         photos = torch.where(coins[0], photos.flip(-1), photos)
         photos = torch.where(coins[1], photos.flip(-2), photos)
-        return torch.where(coins[2], photos.mT, photos).contiguous()
+        return torch.where(coins[2], photos.mT, photos)
 
     def forward(self, photos: Tensor, labels: Tensor | None = None, mode: str = "tensor") -> Any:  # type: ignore[override]
         logits = self.network(self.normalize(self.augment(photos) if mode == "loss" else photos))

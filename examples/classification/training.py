@@ -21,10 +21,16 @@ from classification.classifier import Classifier, Scores
 from classification.photos import Photos
 from seafec.data.splits import Split
 
-SCHEDULES: dict[str, dict[str, Any]] = {
-    "plateau": {"type": "ReduceOnPlateauLR", "monitor": "loss", "rule": "less", "factor": 0.1, "patience": 3},
-    "cosine": {"type": "CosineAnnealingLR", "eta_min": 0, "convert_to_iter_based": True},
-}
+SCHEDULES = ("plateau", "cosine", "one-cycle")
+
+
+def schedule(args: Namespace, steps_per_epoch: int) -> dict[str, Any]:
+    if args.schedule == "plateau":
+        return {"type": "ReduceOnPlateauLR", "monitor": "loss", "rule": "less", "factor": 0.1, "patience": 3}
+    steps = {"by_epoch": False, "end": args.epochs * steps_per_epoch}
+    if args.schedule == "cosine":
+        return {"type": "CosineAnnealingLR", "eta_min": 0, **steps}
+    return {"type": "OneCycleLR", "eta_max": args.lr, **steps}
 
 
 class InPlaceRunner(Runner):
@@ -83,16 +89,17 @@ def fit(
         workers = 0 if photos.in_memory else args.workers
         return DataLoader(subset, batch_size, sampler=sampler, num_workers=workers, drop_last=drop_last)
 
+    batches = loader(split.train, training=True)
     progress = Progress(classifier, folder.name)
     optimizer = {"type": "Adam", "lr": args.lr, "weight_decay": args.weight_decay, "fused": True}
     InPlaceRunner(
         classifier,
         work_dir=str(folder),
         experiment_name=folder.name,
-        train_dataloader=loader(split.train, training=True),
+        train_dataloader=batches,
         train_cfg={"by_epoch": True, "max_epochs": args.epochs},
         optim_wrapper={"optimizer": optimizer, "paramwise_cfg": paramwise_config(classifier, args)},
-        param_scheduler=SCHEDULES[args.schedule] | {"end": args.epochs},
+        param_scheduler=schedule(args, len(batches)),
         val_dataloader=loader(split.val, training=False),
         val_cfg={},
         val_evaluator=[Scores()],

@@ -10,8 +10,10 @@ from pathlib import Path
 
 import torch
 
-from common.variants import VARIANTS
+from common.variants import CONTROL, VARIANTS
 from seafec.extras import MissingExtraError, needs
+
+LIKENESS = 0.95
 
 
 def number(kind: type, low: float, high: float = math.inf, *, exclusive: bool = False) -> Callable[[str], float]:
@@ -50,9 +52,10 @@ def make_parser(
     """The shared flags. `recipe` sets their defaults: epochs, image_size, batch_size, lr, alpha, scales, out..."""
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     add = parser.add_argument_group("runs").add_argument
-    add("--variants", nargs="+", choices=variants, default=list(variants[:2]), help="the models to compare")
+    add("--variants", nargs="+", choices=variants, default=[*variants[:2], CONTROL], help="the models to compare")
     add("--seeds", nargs="+", type=number(int, 0, 2**31), default=[42], help="one run of each variant for each seed")
     add("--folds", type=number(int, 2), help="cross-validate with this many folds for each seed")
+    add("--likeness", type=number(float, 0.5, 1), default=LIKENESS, help="photos more alike are copies; 1 finds none")
     add("--val-only", action="store_true", help="score the validation split and leave the test split unseen")
     add("--out", type=Path, default=Path("runs"), help="results go here, and a sweep continues from them")
     add = parser.add_argument_group("training").add_argument

@@ -28,6 +28,12 @@ def join_processes(device: str) -> None:
         atexit.register(dist.destroy_process_group)
 
 
+def wait_for_all() -> None:
+    """A process that exits straight after a broadcast can abort, while gloo's thread still holds the tensors."""
+    if world_size() > 1:
+        dist.barrier()
+
+
 def decided_by_main(decide: Callable[[], T]) -> T:
     """Call `decide` in the main process alone, and give every process its answer."""
     answer: list[Any] = [decide() if is_main() else None]

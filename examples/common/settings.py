@@ -9,8 +9,8 @@ from typing import Any
 
 from common.processes import world_size
 
-# These choose which runs are made and where, not how one goes.
-NOT_SETTINGS = {"variants", "seeds", "out", "workers"}
+# These choose which runs are made and where, not how one goes. --likeness counts by the copies that it finds.
+NOT_SETTINGS = {"variants", "seeds", "out", "workers", "likeness"}
 
 
 def digest(files: Iterable[Path]) -> str:
@@ -24,13 +24,14 @@ def digest(files: Iterable[Path]) -> str:
     return total.hexdigest()[:16]
 
 
-def settings_of(args: Namespace, data: Iterable[Path]) -> dict[str, Any]:
+def settings_of(args: Namespace, data: Iterable[Path], copies: int) -> dict[str, Any]:
     """Every flag that shapes a run, as JSON values. Files count by their content, not their place."""
     flags = {
         f"--{name.replace('_', '-')}": _plain(value) for name, value in vars(args).items() if name not in NOT_SETTINGS
     }
     flags["--device"] = str(args.device).partition(":")[0]
-    return {**flags, "the data's fingerprint": digest(data), "the number of processes": world_size()}
+    facts = {"the data's fingerprint": digest(data), "the number of processes": world_size()}
+    return flags | facts | {"the number of copied photos": copies or None}  # they shape the split
 
 
 def _plain(value: Any) -> Any:

@@ -6,7 +6,6 @@ So a sweep continues after an interruption, and several processes can share one 
 
 import json
 import shutil
-import time
 from argparse import Namespace
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -16,10 +15,14 @@ from typing import Any
 
 import pandas as pd
 from filelock import BaseFileLock, FileLock, Timeout
+from torch import nn
 
-from common.compare import report
-from common.processes import decided_by_main, is_main, join_processes
+from common.compare import BASELINES, baseline_of
+from common.cost import ms_per_image, timed_run
+from common.processes import decided_by_main, is_main, join_processes, wait_for_all
+from common.report import report
 from common.settings import differences, settings_of
+from common.variants import CONTROL
 
 
 @dataclass(frozen=True)
@@ -44,42 +47,54 @@ class Run:
 
 
 def planned_runs(args: Namespace) -> list[Run]:
-    """Seed by seed, so that an unfinished sweep already holds pairs."""
+    """Seed by seed, so that an unfinished sweep already holds pairs. The control needs the others' times."""
     folds: Iterable[int | None] = range(args.folds) if args.folds else [None]
-    runs = (Run(variant, seed, fold, args.out) for seed in args.seeds for fold in folds for variant in args.variants)
+    variants = sorted(args.variants, key=lambda variant: variant == CONTROL)
+    runs = (Run(variant, seed, fold, args.out) for seed in args.seeds for fold in folds for variant in variants)
     return list(dict.fromkeys(runs))
 
 
 def sweep(
     args: Namespace,
-    train: Callable[[Run], Mapping[str, float]],
+    train: Callable[..., Mapping[str, float]],
+    load: Callable[[Run], nn.Module],
     *,
     data: Iterable[Path],
     metrics: list[str],
+    copies: int = 0,
     figures: Callable[[list[Run]], object] | None = None,
 ) -> None:
-    """Call `train` for each unfinished run, then write results.csv and compare the variants on `metrics`.
+    """Call `train(args=, run=)` for each unfinished run, then write results.csv and compare the variants on `metrics`.
 
-    `train` returns a run's columns, and every process of a torchrun launch calls it. `data` is every file that it
-    reads. `figures` draws from the finished runs, and only one process at a time calls it.
+    `train` returns a run's columns, and every process of a torchrun launch calls it. `load` gives a finished run's
+    model, to be timed. `data` is every file that `train` reads, and `copies` how many photos repeat another.
+    `figures` draws from the finished runs, and only one process at a time calls it.
     """
+    variants = set(args.variants)
+    if CONTROL in variants and (len(variants) < 3 or variants.isdisjoint(BASELINES)):
+        raise ValueError(f"--variants needs the baseline and another beside {CONTROL}, whose times set its epochs.")
     join_processes(args.device)
-    settings = decided_by_main(lambda: settings_of(args, data))
+    settings = decided_by_main(lambda: settings_of(args, data, copies))
     runs = planned_runs(args)
     for wait in (False, True):  # first what nobody is training, then what others were training
         for run in runs:
             lock = FileLock(args.out / "runs" / f".{run.name}.lock")
             try:
-                if decided_by_main(partial(_claim, run, lock, settings, wait)):
-                    start = time.perf_counter()
-                    columns = train(run)
+                if epochs := decided_by_main(partial(_claim, run, args, lock, settings, wait)):
+                    with timed_run(args.device) as times:
+                        columns = train(args=Namespace(**vars(args) | {"epochs": epochs}), run=run)
                     if is_main():
-                        _record(run, {**columns, "run_seconds": time.perf_counter() - start}, settings)
+                        _record(run, {"epochs": epochs, **columns, **times}, settings)
             finally:
                 lock.release()
+    wait_for_all()
     if is_main():
         with _table_lock(args.out):
-            report(_write_table(args.out, settings), metrics, args)
+            rows = _finished_rows(args.out, settings)
+            each = {row["variant"]: Run(row["variant"], row["seed"], row.get("fold"), args.out) for row in rows}
+            times = ms_per_image({variant: load(run) for variant, run in each.items()}, args.image_size)
+            results = _write_table([row | {"ms_per_image": times[row["variant"]]} for row in rows], args.out)
+            report(results, metrics, baseline_of([*args.variants, *each]), args.out)
             if figures:
                 figures(runs)
 
@@ -88,23 +103,37 @@ def _table_lock(out: Path) -> BaseFileLock:
     return FileLock(out / "runs" / ".results.lock")
 
 
-def _claim(run: Run, lock: BaseFileLock, settings: dict[str, Any], wait: bool) -> bool:
-    """Take an unfinished run's lock, and give it an empty folder."""
+def _claim(run: Run, args: Namespace, lock: BaseFileLock, settings: dict[str, Any], wait: bool) -> int | None:
+    """Take an unfinished run's lock, give it an empty folder, and return its epochs."""
     run.folder.parent.mkdir(parents=True, exist_ok=True)
     try:
         lock.acquire(blocking=wait)
     except Timeout:
-        return False
-    _finished_rows(run.out, settings)  # refuses other settings before any time is spent
+        return None
+    rows = _finished_rows(run.out, settings)  # refuses other settings before any time is spent
     if run.result.exists():
         if not wait:
             print(f"{run.name} is already finished.")
-        return False
-    if run.folder.exists():
-        shutil.rmtree(run.folder)
-    run.folder.mkdir()
-    print(f"Training {run.name}", flush=True)
-    return True
+        return None
+    if epochs := _equal_cost_epochs(run, args, rows) if run.variant == CONTROL else args.epochs:
+        if run.folder.exists():
+            shutil.rmtree(run.folder)
+        run.folder.mkdir()
+        print(f"Training {run.name} for {epochs} epochs", flush=True)
+    return epochs
+
+
+def _equal_cost_epochs(run: Run, args: Namespace, rows: list[dict[str, Any]]) -> int | None:
+    """The baseline's epochs that take as long as the slowest other variant's, or None while one is in training."""
+    pace = {
+        row["variant"]: row.get("train_seconds", row["run_seconds"]) / row.get("epochs", args.epochs)
+        for row in rows
+        if (row["seed"], row.get("fold")) == (run.seed, run.fold)
+    }
+    if set(args.variants) - set(pace) != {CONTROL}:
+        return None
+    baseline = pace.pop(baseline_of(pace))
+    return max(round(args.epochs * max(pace.values()) / baseline), 1)
 
 
 def _record(run: Run, columns: Mapping[str, float], settings: dict[str, Any]) -> None:
@@ -112,7 +141,7 @@ def _record(run: Run, columns: Mapping[str, float], settings: dict[str, Any]) ->
     with _table_lock(run.out):
         _finished_rows(run.out, settings)  # a sweep with other settings may have finished a run meanwhile
         _write_whole(run.result, json.dumps({"row": row, "settings": settings}, indent=2, default=float))
-        _write_table(run.out, settings)
+        _write_table(_finished_rows(run.out, settings), run.out)
 
 
 def _finished_rows(out: Path, settings: dict[str, Any]) -> list[dict[str, Any]]:
@@ -128,8 +157,8 @@ def _finished_rows(out: Path, settings: dict[str, Any]) -> list[dict[str, Any]]:
     return rows
 
 
-def _write_table(out: Path, settings: dict[str, Any]) -> pd.DataFrame:
-    table = pd.DataFrame(_finished_rows(out, settings))
+def _write_table(rows: list[dict[str, Any]], out: Path) -> pd.DataFrame:
+    table = pd.DataFrame(rows)
     table = table.sort_values([column for column in ("seed", "fold", "variant") if column in table])
     _write_whole(out / "results.csv", table.round(4).to_csv(index=False, lineterminator="\n"))
     return table

@@ -8,6 +8,7 @@ from torch import nn
 
 import seafec
 
+CONTROL = "equal-cost"  # the baseline, trained for as long as the slowest other variant
 VARIANTS: dict[str, tuple[str, str] | None] = {
     "stock": None,
     "seafec": ("seafec", "keep"),
@@ -15,6 +16,7 @@ VARIANTS: dict[str, tuple[str, str] | None] = {
     "seafec-reset": ("seafec", "reset"),
     "scarf-reset": ("scarf", "reset"),
     "mefe-reset": ("mefe", "reset"),
+    CONTROL: None,
 }
 
 

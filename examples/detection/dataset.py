@@ -3,15 +3,18 @@
 import os
 import shutil
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import yaml
+from common.copies import copy_groups, join_groups
+from common.flags import LIKENESS
 from PIL import Image
 from ultralytics.data.utils import IMG_FORMATS
 
 from seafec.data.images import list_images
-from seafec.data.splits import k_folds
+from seafec.data.splits import Split, k_folds, keep_apart
 
 Parts = dict[str, list["Photo"]]
 
@@ -38,19 +41,35 @@ class Dataset:
     names: list[str]
     parts: Parts
     files: list[Path]
+    likeness: float
+
+    @cached_property
+    def photos(self) -> list[Photo]:
+        return [photo for photos in self.parts.values() for photo in photos]
+
+    @cached_property
+    def copies(self) -> list[int]:
+        return copy_groups([photo.image for photo in self.photos], self.likeness)
 
     def split(self, seed: int, folds: int | None, fold: int | None) -> Parts:
         """The dataset's own parts, or one fold of its training and validation photos."""
+        train = len(self.parts["train"])
+        seen = train + len(self.parts["val"])
         if folds is None or fold is None:
-            return self.parts
-        photos = self.parts["train"] + self.parts["val"]
-        # Roboflow names the augmented copies of a photo <photo>.rf.<hash>.
-        sources = [p.image.name.partition(".rf.")[0] if ".rf." in p.image.name else p.image for p in photos]
-        chosen = k_folds(len(photos), seed, folds, groups=sources)[fold]
-        return {part: [photos[index] for index in indices] for part, indices in chosen._asdict().items()}
+            given = Split([*range(train)], [*range(train, seen)], [*range(seen, len(self.photos))])
+            chosen = keep_apart(given, self.copies)
+            if not (chosen.train and chosen.val):
+                raise ValueError(f"Every {'val' if chosen.train else 'train'} image has a copy in another split.")
+        else:
+            # Roboflow names the augmented copies of a photo <photo>.rf.<hash>.
+            sources = [p.image.name.partition(".rf.")[0] if ".rf." in p.image.name else p.image for p in self.photos]
+            chosen = k_folds(seen, seed, folds, groups=join_groups(self.copies, sources))[fold]
+        return {
+            part: [self.photos[index] for index in indices] for part, indices in chosen._asdict().items() if indices
+        }
 
 
-def read_dataset(path: Path) -> Dataset:
+def read_dataset(path: Path, likeness: float = LIKENESS) -> Dataset:
     path = path / "data.yaml" if path.is_dir() else path
     try:
         # BaseLoader leaves every value as text, so that a class may be called "no" or "007".
@@ -73,7 +92,7 @@ def read_dataset(path: Path) -> Dataset:
                 raise ValueError(f"No {part} image has a box. Labels belong in files like {label_file(images[0])}.")
         elif part != "test":
             raise ValueError(f"{path} names no {part} images.")
-    return Dataset(names, parts, files)
+    return Dataset(names, parts, files, likeness)
 
 
 def _names(config: dict[str, Any], path: Path) -> list[str]:

@@ -6,10 +6,11 @@ from itertools import combinations
 from pathlib import Path
 
 import numpy as np
+from common.copies import copy_groups, describe_copies, join_groups
 from common.sweep import Run
 
 from seafec.data.masks import IGNORE, Pair, listed_pairs, read_masks
-from seafec.data.splits import Split, k_folds, split
+from seafec.data.splits import Split, complete, k_folds, split
 
 WEED_NAMES = ("weed", "weeds")
 RATIOS = {"deeplabv3": (60, 20, 20), "msea-net": (80, 10, 10)}
@@ -36,7 +37,8 @@ class FieldData:
         self.pairs, self.legend = self.masks.pairs, self.masks.legend
         if absent := [name for index, name in enumerate(self.legend.names) if not self.masks.pixels[index]]:
             raise ValueError(f"No mask holds the class {absent[0]!r}. There are {self.masks}")
-        self.groups = self._groups(args.group) if args.group else None
+        self.copies = copy_groups([pair.photo for pair in self.pairs], args.likeness)
+        self.groups = join_groups(self.copies, self._groups(args.group)) if args.group else self.copies
         self.lists = self._list_files(args.split) if args.split else {}
         self.given = self._from_lists() if args.split else None if args.folds or args.group else self._from_folders()
 
@@ -45,8 +47,8 @@ class FieldData:
             unused = len(self.pairs) - sum(map(len, self.given.values()))
             how = "as given" + (f", leaving out {unused} photos that it does not list" if unused else "")
         else:
-            how = f"by {len(set(self.groups))} groups" if self.groups else "by photo"
-        return f"{self.masks}\nWeeds: {', '.join(self.weeds)}. Split {how}."
+            how = f"by {len(set(self.groups))} groups" if self.args.group else "by photo"
+        return f"{self.masks}\nWeeds: {', '.join(self.weeds)}. Split {how}.{describe_copies(self.copies)}"
 
     @property
     def files(self) -> list[Path]:
@@ -64,12 +66,7 @@ class FieldData:
             return k_folds(len(self.pairs), run.seed, self.args.folds, groups=self.groups)[run.fold]
         if not self.given:
             return split(len(self.pairs), run.seed, RATIOS[self.args.model], groups=self.groups)
-        if len(self.given) == 3:
-            return Split(**self.given)
-        # One held-out part is kept for the final score, and the weights are chosen on a share of the training part.
-        train, test = self.given["train"], self.given.get("test") or self.given["val"]
-        inner = split(len(train), run.seed, (8, 2, 0))
-        return Split([train[i] for i in inner.train], [train[i] for i in inner.val], test)
+        return complete(Split(*(self.given.get(part, []) for part in Split._fields)), run.seed, groups=self.copies)
 
     def write_lists(self, run: Run) -> None:
         """In the form that both --split and mmseg's `ann_file` read."""

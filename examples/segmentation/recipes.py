@@ -6,7 +6,7 @@ from pathlib import Path
 
 from common.processes import world_size
 from common.sweep import Run
-from common.variants import patch_arguments
+from common.variants import CONTROL, patch_arguments
 from mmengine.config import Config
 
 from segmentation.data import FieldData
@@ -21,6 +21,7 @@ MSEA_VARIANTS: dict[str, dict[str, bool] | None] = {
     "no-msca-decoder": {"msca_decoder": False},
     "no-eeba": {"eeba": False},
     "no-msca-no-eeba": {"msca_encoder": False, "msca_decoder": False, "eeba": False},
+    CONTROL: None,
 }
 MOST_PIXELS_IN_MEMORY = 250e6  # a gigabyte, with the masks
 WINDOW_OVERLAP = 0.25

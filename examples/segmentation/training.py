@@ -8,14 +8,17 @@ from typing import Any
 import mmengine.device.utils
 import numpy as np
 import torch
+from common.compare import beats_chance
 from common.cost import measure_cost
 from common.processes import is_main, world_size
 from common.sweep import Run
 from common.variants import paramwise_config
+from mmengine.config import Config
 from mmengine.dist import barrier
 from mmengine.evaluator import BaseMetric, Evaluator
 from mmengine.hooks import Hook
 from mmengine.model import is_model_wrapper
+from mmengine.registry import MODELS
 from mmengine.runner import Runner
 from mmengine.runner.loops import TestLoop
 
@@ -74,7 +77,13 @@ def train_and_score(args: Namespace, data: FieldData, run: Run) -> dict[str, flo
             data.legend.names, data.legend.colours, pixels.mean, pixels.std, args.image_size, args.scale
         )
         export_onnx(model.cpu(), torch.randn(1, 3, info.tile, info.tile), run.folder / "model.onnx", info=info)
-    return {**scores, **epochs, **cost}
+    return {**scores, "val_loss": progress.losses[epochs["best_epoch"]], **epochs, **cost}
+
+
+def load_model(args: Namespace, run: Run) -> torch.nn.Module:
+    model = MODELS.build(Config.fromfile(run.folder / "config.py").model | {"_scope_": "mmseg"})
+    model.load_state_dict(torch.load(run.folder / "best.pth", "cpu")["state_dict"])
+    return model.to(args.device)
 
 
 def _use_device(name: str) -> None:
@@ -90,9 +99,10 @@ class Progress(Hook):
 
     def __init__(self, name: str) -> None:
         self.name, self.epochs = name, 0
+        self.losses: dict[int, float] = {}
 
     def after_val_epoch(self, runner: Runner, metrics: Any = None) -> None:
-        self.epochs = runner.epoch
+        self.epochs, self.losses[runner.epoch] = runner.epoch, metrics["val/loss"]
         if is_main():
             scores = f"validation loss {metrics['val/loss']:.4f}, mIoU {metrics['mIoU']:.2f}"
             print(f"{self.name}: epoch {runner.epoch}/{runner.max_epochs}, {scores}", flush=True)
@@ -123,4 +133,4 @@ class PhotoScores(BaseMetric):
     def compute_metrics(self, results: list[tuple[np.ndarray, np.ndarray]]) -> dict[str, float]:
         confusion, boundaries = (np.sum(counts, 0) for counts in zip(*results, strict=True))
         save_confusion(confusion, self.data.legend.names, self.folder)
-        return summarise(confusion, boundaries, self.data.legend.names)
+        return summarise(confusion, boundaries, self.data.legend.names) | {"learned": beats_chance(confusion)}

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from seafec.data.images import list_images
-from seafec.data.splits import Split, k_folds, split
+from seafec.data.splits import Split, complete, k_folds, split
 
 PARTS = {"train": "train(ing)?", "val": "val(id(ation|ate)?)?|dev", "test": "test(ing)?|eval(uation)?|hold ?out"}
 
@@ -21,30 +21,29 @@ def part_named(name: str) -> str | None:
 
 @dataclass(frozen=True)
 class ClassFolders:
-    """Photos and their labels. `given` is the split that the folders make, and `left_out` the photos in no class."""
+    """Photos and their labels. `given` is the split that the folders make, and `left_out` the photos in no class.
+
+    Photos with one number in `groups` are copies, and never land in two parts.
+    """
 
     classes: list[str]
     paths: list[Path]
     labels: list[int]
     given: Split | None
     left_out: list[Path]
+    groups: list[int] | None = None
 
     def split(self, seed: int, folds: int | None = None, fold: int | None = None) -> Split:
         """The folders' own split, with any missing part drawn from `train`. Without one, 7:2:1 or a fold."""
         if self.given is None:
             if folds:
-                return k_folds(len(self.paths), seed, folds, labels=self.labels)[fold or 0]
-            return split(len(self.paths), seed, labels=self.labels)
+                return k_folds(len(self.paths), seed, folds, labels=self.labels, groups=self.groups)[fold or 0]
+            return split(len(self.paths), seed, labels=self.labels, groups=self.groups)
         if folds:
             raise ValueError(
                 "Cross-validation would mix the train folder with the others. Name the train folder alone."
             )
-        train, val, test = self.given
-        if val and test:
-            return self.given
-        # A lone held-out folder gives the final score, whatever its name.
-        drawn = split(len(train), seed, (8, 2, 0), labels=[self.labels[index] for index in train])
-        return Split([train[index] for index in drawn.train], [train[index] for index in drawn.val], val or test)
+        return complete(self.given, seed, labels=self.labels, groups=self.groups)
 
     def __str__(self) -> str:
         counts = Counter(self.labels)

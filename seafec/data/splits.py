@@ -41,6 +41,22 @@ def k_folds(
     return splits
 
 
+def keep_apart(given: Split, groups: Sequence[Hashable]) -> Split:
+    """A user's split, with each group that it has in several parts left in the last of them alone."""
+    last = {groups[index]: part for part, indices in enumerate(given) for index in indices}
+    return Split(*([index for index in indices if last[groups[index]] == part] for part, indices in enumerate(given)))
+
+
+def complete(given: Split, seed: int, *, labels: Keys = None, groups: Keys = None) -> Split:
+    """Three parts from a user's split. A lone held-out part is the test, and a fifth of the training part validates."""
+    given = given if groups is None else keep_apart(given, groups)
+    return (
+        given
+        if all(given)
+        else Split(*_deal(given.train, seed, (8, 2, 0), labels, groups)[:2], given.val or given.test)
+    )
+
+
 def _deal(
     items: Sequence[int],
     seed: int,

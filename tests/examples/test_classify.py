@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
 import classify
 import demo
@@ -15,6 +16,7 @@ from classification.classifier import Classifier, scores
 from classification.leaves import write_leaves
 from classification.photos import Photos
 from classification.training import fit, predict
+from common.copies import copy_groups
 from common.cost import measure_cost
 from common.variants import VARIANTS, new_parameter_names
 from PIL import Image
@@ -62,7 +64,11 @@ def out(flags, tmp_path_factory):
 
 def test_a_sweep_writes_its_table_and_figures(out):
     results = pd.read_csv(out / "results.csv").set_index(["variant", "seed"])
-    assert sorted(results.index) == [("seafec", 0), ("seafec", 1), ("stock", 0), ("stock", 1)]
+    assert sorted(results.index) == [(name, seed) for name in ("equal-cost", "seafec", "stock") for seed in (0, 1)]
+    for seed, epochs in results.loc["equal-cost", "epochs"].items():
+        assert len(pd.read_csv(out / f"runs/equal-cost-seed{seed}/history.csv")) == epochs
+    assert results.loc["equal-cost", "parameters"].equals(results.loc["stock", "parameters"])
+    assert set(pd.read_csv(out / "comparison.csv")["metric"]) == {"accuracy", "val_loss"}
     assert results[["accuracy", "precision", "recall", "specificity", "f1"]].stack().between(0, 100).all()
     costs = ["parameters", "gmacs"]
     assert (results.loc["seafec", costs] > results.loc["stock", costs]).all(axis=None)
@@ -75,11 +81,13 @@ def test_the_saved_model_is_the_best_epochs_and_gives_the_reported_score(out, le
     run = out / "runs/seafec-seed1"
     network = timm.create_model("test_resnet", num_classes=len(json.loads((run / "classes.json").read_text())))
     seafec.load(network, run / "model.safetensors")
-    photos = Photos(read_class_folders(leaves), 32)
+    folders = read_class_folders(leaves)
+    photos = Photos(replace(folders, groups=copy_groups(folders.paths)), 32)
     _, val, test = (scores(*predict(Classifier(network), photos, part, 8)) for part in photos.folders.split(1))
     best = pd.read_csv(run / "history.csv").sort_values(["val_accuracy", "val_loss"], ascending=[False, True]).iloc[0]
     assert val["loss"] == pytest.approx(best.val_loss, rel=1e-4)
-    assert test["loss"] == pytest.approx(json.loads((run / "result.json").read_text())["row"]["loss"], rel=1e-4)
+    row = json.loads((run / "result.json").read_text())["row"]
+    assert (test["loss"], val["loss"]) == pytest.approx((row["loss"], row["val_loss"]), rel=1e-4)
 
 
 def test_a_finished_sweep_only_reports(out, flags, capsys, monkeypatch):
@@ -125,6 +133,31 @@ def test_the_multiplier_reaches_the_new_parameters_alone(flags, leaves, tmp_path
     assert not any("project" in name for name in fast)
 
 
+def test_frozen_parameters_stay_and_the_rest_learn(leaves, tmp_path):
+    more = ["--scratch", "--data", str(leaves), "--freeze", "conv1.*", "*.scarf.*", "--schedule", "one-cycle"]
+    args = classify.parse_arguments([*TINY, *more, "--model-kwargs", "channels=8,8,16,16", "zero_init_last=False"])
+    network, photos = classify.build_network("seafec", 5, args), Photos(read_class_folders(leaves), 32)
+    assert network.layer1[0].conv1.out_channels == 8
+    before = {name: parameter.clone() for name, parameter in network.named_parameters()}
+    fit(Classifier(network), photos, photos.folders.split(0), 0, tmp_path, args)
+    moved = {name for name, parameter in network.named_parameters() if not torch.equal(parameter, before[name])}
+    assert moved >= {"fc.weight", "layer1.0.conv1.mefe.fuse.weight"}
+    assert not any(name.startswith("conv1.") or ".scarf." in name for name in moved)
+
+
+@pytest.mark.parametrize(
+    ("more", "message"),
+    [
+        (["--freeze", "laier1.*"], "matches no"),
+        (["--freeze", "*"], "nothing to train"),
+        (["--model-kwargs", "a=1"], "suit"),
+    ],
+)
+def test_bad_model_flags_are_named(flags, more, message):
+    with pytest.raises(ValueError, match=message):
+        classify.build_network("seafec", 5, classify.parse_arguments([*flags, *more]))
+
+
 def test_every_unreadable_photo_is_named_before_training(tmp_path):
     write_leaves(tmp_path / "data", 3)
     for name in ("rust/a.jpg", "blight/b.png"):
@@ -163,8 +196,8 @@ def test_two_cpu_processes_train_one_model(flags, weights, tmp_path):
     command = [*launch, classify.__file__, *flags, "--out", str(tmp_path)]
     done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"OMP_NUM_THREADS": "1"})
     assert done.returncode == 0, done.stderr
-    assert done.stdout.count("Training seafec-seed42") == done.stdout.count("95% interval") == 1
-    assert pd.read_csv(tmp_path / "results.csv")["variant"].tolist() == ["seafec", "stock"]
+    assert done.stdout.count("Training seafec-seed42") == done.stdout.count("Costs") == 1
+    assert pd.read_csv(tmp_path / "results.csv")["variant"].tolist() == ["equal-cost", "seafec", "stock"]
     trained = load_file(tmp_path / "runs/stock-seed42/model.safetensors")
     assert not torch.equal(trained["conv1.0.weight"], load_file(weights)["conv1.0.weight"])
 

@@ -51,7 +51,7 @@ def test_msea_net_and_unet_end_to_end(field, tmp_path):
     segment.main(flags(field, *more, "--variants", "full"))
     (row,) = pd.read_csv(tmp_path / "results.csv").to_dict("records")
     assert (row["variant"], row["seed"], row["parameters"]) == ("full", 0, 6_795_074)
-    assert {"precision", "recall", "f1", "boundary_f1", "gmacs", "ms_per_image"} < row.keys()
+    assert {"precision", "recall", "f1", "boundary_f1", "gmacs", "ms_per_image", "val_loss", "learned"} < row.keys()
     assert row["miou"] == pytest.approx((row["iou_rest"] + row["iou_weed"]) / 2, abs=1e-3)
     assert pd.read_csv(tmp_path / "unet/results.csv")["parameters"][0] > 25e6
 

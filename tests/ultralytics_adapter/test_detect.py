@@ -37,11 +37,12 @@ def test_a_sweep_writes_results_and_figures_and_leaves_the_data_alone(folder):
     before = contents(folder)
     detect.main(["--data", str(folder / "data.yaml"), "--out", "out", "--set", "plots=False", *QUICK])
     results = pd.read_csv("out/results.csv").set_index("variant")
-    assert sorted(results.index) == ["seafec", "stock"] and set(results["split"]) == {"test"}
+    assert sorted(results.index) == ["equal-cost", "seafec", "stock"] and set(results["split"]) == {"test"}
+    assert (results["val_loss"] > 0).all() and not results["learned"].any()
     assert results[["map50", "map50_95", "precision", "recall", "ms_per_image"]].notna().all().all()
     assert (results.loc["seafec", ["parameters", "gmacs"]] > results.loc["stock", ["parameters", "gmacs"]]).all()
     assert len(structure(YOLO("out/runs/seafec-seed42/model.pt"))) == 6
-    assert Image.open("out/predictions.png").width == 3 * 4 * 120
+    assert Image.open("out/predictions.png").width == 4 * 4 * 120
     assert contents(folder) == before
 
 
@@ -163,6 +164,13 @@ def test_folds_keep_the_copies_of_a_photo_together_and_leave_the_test_part_out(f
     for parts in folds:
         leaves = [{p.image.name[:5] for p in photos if ".rf." in p.image.name} for photos in parts.values()]
         assert sum(map(len, leaves)) == 4
+
+
+def test_a_copy_of_a_held_out_photo_is_not_trained_on(folder):
+    shutil.copyfile(folder / "images/test/0.png", folder / "images/train/3.png")
+    parts = read_dataset(folder).split(0, None, None)
+    assert [len(photos) for photos in parts.values()] == [7, 4, 4]
+    assert "3.png" not in [photo.image.name for photo in parts["train"]]
 
 
 @pytest.mark.parametrize(
