@@ -61,9 +61,9 @@ def parse_arguments(argv: Sequence[str] | None = None) -> Namespace:
 
 
 def create_model(classes: int, args: Namespace, pretrained: bool) -> nn.Module:
-    options = {"pretrained_cfg_overlay": {"file": str(args.weights)} if args.weights else None, "num_classes": classes}
+    source, options = {"file": str(args.weights)} if args.weights else None, args.model_kwargs or {}
     try:
-        return timm.create_model(args.model, pretrained, **options, **args.model_kwargs or {})
+        return timm.create_model(args.model, pretrained, pretrained_cfg_overlay=source, num_classes=classes, **options)
     except TypeError as error:
         raise ValueError(f"--model-kwargs does not suit {args.model}: {error}") from error
 

@@ -68,6 +68,6 @@ def _pattern(path: Path) -> np.ndarray:
 
 def _poses(pattern: np.ndarray) -> np.ndarray:
     """The patterns of the photo's eight mirrorings and turns."""
-    signs = np.ones(BANDS, np.float32), np.resize(np.float32([1, -1]), BANDS)
+    signs = [np.resize(np.array([1, sign], np.float32), BANDS) for sign in (1, -1)]
     mirrors = np.stack([np.outer(rows, columns) for rows in signs for columns in signs])
     return np.concatenate([mirrors * pattern, mirrors * pattern.T])

@@ -50,11 +50,10 @@ def keep_apart(given: Split, groups: Sequence[Hashable]) -> Split:
 def complete(given: Split, seed: int, *, labels: Keys = None, groups: Keys = None) -> Split:
     """Three parts from a user's split. A lone held-out part is the test, and a fifth of the training part validates."""
     given = given if groups is None else keep_apart(given, groups)
-    return (
-        given
-        if all(given)
-        else Split(*_deal(given.train, seed, (8, 2, 0), labels, groups)[:2], given.val or given.test)
-    )
+    if all(given):
+        return given
+    train, val = _deal(given.train, seed, (8, 2), labels, groups)
+    return Split(train, val, given.val or given.test)
 
 
 def _deal(
