@@ -10,7 +10,7 @@ from seafec.layers.sobel import Sobel
 from seafec.losses import DiceFocalLoss
 from seafec.models import MSEANet
 from seafec.ops.dispatch import BackendError, backend
-from seafec.patching import load, patch, save
+from seafec.patching import SEAFECBlock, added_parameters, load, patch, save
 
 __version__ = "0.1.0"
 __all__ = [
@@ -22,7 +22,9 @@ __all__ = [
     "BackendError",
     "DiceFocalLoss",
     "MSEANet",
+    "SEAFECBlock",
     "Sobel",
+    "added_parameters",
     "backend",
     "export_onnx",
     "load",

@@ -14,12 +14,15 @@ class Replacement(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class PatchReport:
-    """Iterates over the replaced modules. The parameter counts on the report itself are the whole model's."""
+    """Iterates over the replaced modules. The counts on the report itself are the whole model's."""
 
     replacements: tuple[Replacement, ...]
     weights: str
     parameters_before: int
     parameters_after: int
+    #: In convolutions and matrix products, for the example. None without one.
+    multiply_adds_before: int | None = None
+    multiply_adds_after: int | None = None
 
     def __iter__(self) -> Iterator[Replacement]:
         return iter(self.replacements)
@@ -29,8 +32,10 @@ class PatchReport:
 
     def __repr__(self) -> str:
         rows = [*self.replacements, Replacement("whole model", "", self.parameters_before, self.parameters_after)]
+        if self.multiply_adds_before is not None and self.multiply_adds_after is not None:
+            rows.append(Replacement("multiply-adds", "", self.multiply_adds_before, self.multiply_adds_after))
         width = max(len(row.name) for row in rows)
-        lines = [f"{'module':<{width}}  {'layer':<6}  {'parameters':>12}  {'after':>12}"]
-        lines += [f"{name:<{width}}  {layer:<6}  {before:>12,}  {after:>12,}" for name, layer, before, after in rows]
+        lines = [f"{'module':<{width}}  {'layer':<6}  {'parameters':>15}  {'after':>15}"]
+        lines += [f"{name:<{width}}  {layer:<6}  {before:>15,}  {after:>15,}" for name, layer, before, after in rows]
         outcome = "weights kept" if self.weights == "keep" else "weights reset"
         return "\n".join([*lines, f"{len(self)} replaced, {outcome}"])

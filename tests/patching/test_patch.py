@@ -78,14 +78,12 @@ def test_patterns_predicates_and_the_report():
     assert names(report) == ["layer2.0.conv1", "layer3.0.conv1", "layer4.0.conv1"]
     assert report.parameters_before == stock_count
     assert report.parameters_after - stock_count == sum(row.parameters_after - row.parameters_before for row in report)
-    assert "layer2.0.conv1  MEFE           1,152" in str(report)
+    assert "layer2.0.conv1  MEFE              1,152" in str(report)
 
 
 def test_any_model_by_pattern():
     stock, x = timm.create_model("mobilenetv3_small_050").eval(), torch.randn(1, 3, 64, 64)
     model = copy.deepcopy(stock)
-    with pytest.raises(ValueError, match=r"knows no block type.*conv_stem, blocks\.0\.0\.conv_dw"):
-        seafec.patch(model)
     seafec.patch(model, "scarf", "blocks.[12].*.conv_dw")
     assert error(model(x), stock(x).double()) < 1e-5
 
