@@ -18,6 +18,8 @@ from torch import nn
 import seafec
 
 with script_needs("examples"):
+    import onnx  # noqa: F401
+    import onnxruntime  # noqa: F401
     import pandas as pd
     import timm
     from classification.branches import branch_effects
@@ -44,7 +46,7 @@ def parse_arguments(argv: Sequence[str] | None = None) -> Namespace:
     add("--model", default="resnet18.a1_in1k", help="a convolutional network's name in timm")
     add("--model-kwargs", nargs="+", action=ParseKwargs, metavar="KEY=VALUE", help="timm's options for it")
     add("--freeze", nargs="+", help="name patterns of the parameters not to train")
-    add("--targets", nargs="+", help="name patterns of the convs to replace, in place of each block's first")
+    add("--targets", nargs="+", help="name patterns of the convs to replace, in place of seafec.patch's own choice")
     add("--schedule", choices=SCHEDULES, default="plateau", help="how the learning rate falls")
     add("--weight-decay", type=number(float, 0), default=0.0, help="Adam's weight decay")
     start = parser.add_mutually_exclusive_group().add_argument
@@ -99,6 +101,8 @@ def train(run: Run, photos: Photos, args: Namespace) -> dict[str, float]:
     history.to_csv(run.folder / "history.csv", index=False)
     seafec.save(network, run.folder / "model.safetensors")
     (run.folder / "classes.json").write_text(json.dumps(photos.folders.classes), encoding="utf-8")
+    if not args.val_only:
+        classifier.export(photos.folders.classes, args.image_size, run.folder / "model.onnx")
     scored = split.val if args.val_only else split.test
     save_gradcam(classifier, photos, scored, run)
     logits, labels = predict(classifier, photos, scored, args.batch_size)

@@ -28,6 +28,12 @@ def build_parser() -> argparse.ArgumentParser:
     add("--overlap", type=float, default=OVERLAP, help="a fraction of the tile, or pixels (default: %(default)s)")
     add("--batch-size", type=int, help="tiles to a call; raise it on a GPU")
     add("--quiet", action="store_true", help="show no progress")
+    about = "write a CSV of each photo's likeliest classes, with their probabilities"
+    add = commands.add_parser("classify", help=about, description=about).add_argument
+    add("model", type=Path, metavar="MODEL", help="an ONNX file from examples/classify.py or seafec.export_onnx")
+    add("photos", type=Path, metavar="PHOTO", nargs="+", help="a photo, or a folder to search for them")
+    add("--out", type=Path, metavar="FILE.csv", help="the file to write (default: standard output)")
+    add("--top", type=int, default=3, help="classes for each photo (default: %(default)s)")
     return parser
 
 
@@ -38,10 +44,25 @@ def main(argv: list[str] | None = None) -> None:
             with needs("ultralytics"):
                 from seafec.integrations.ultralytics.cli import run
             run(argv[1:])
+        elif argv[:1] == ["classify"]:
+            classify(build_parser().parse_args(argv))
         else:
             segment(build_parser().parse_args(argv))
     except MissingExtraError as error:
         sys.exit(f"seafec: {error}")
+
+
+def classify(args: argparse.Namespace) -> None:
+    with needs("geo"):
+        import onnxruntime  # noqa: F401
+    from seafec.deploy.classify import classify_files
+
+    try:
+        faults = classify_files(args.model, args.photos, args.top, args.out)
+    except USER_ERRORS as error:
+        sys.exit(f"seafec: {error}")
+    if faults:
+        sys.exit("\n".join(f"seafec: {fault}" for fault in faults))
 
 
 def segment(args: argparse.Namespace) -> None:

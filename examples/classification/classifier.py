@@ -1,6 +1,7 @@
 """A timm network, its loss and its scores, in the form that MMEngine runs."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import timm
@@ -10,6 +11,8 @@ from mmengine.evaluator import BaseMetric
 from mmengine.model import BaseModel
 from torch import Tensor, nn
 from torchmetrics.functional import classification as metrics
+
+from seafec.deploy import ClassifierInfo, ExportError, export_onnx
 
 
 class Classifier(BaseModel):
@@ -32,6 +35,15 @@ class Classifier(BaseModel):
     def normalize(self, photos: Tensor) -> Tensor:
         """Channels last, in which convolutions train faster."""
         return (photos.to(self.mean.device, memory_format=torch.channels_last) - self.mean) / self.std
+
+    def export(self, classes: Sequence[str], size: int, path: Path) -> None:
+        """Write the network for `seafec classify`."""
+        info = ClassifierInfo(classes, self.mean.flatten().tolist(), self.std.flatten().tolist(), size)
+        example = torch.randn(1, 3, size, size, generator=torch.Generator().manual_seed(0))
+        try:
+            export_onnx(self.network, example, path, info=info)
+        except ExportError as error:  # the run's scores still count
+            print(error)
 
     def augment(self, photos: Tensor) -> Tensor:
         """One of the square's eight symmetries for each photo, since a leaf has no up."""

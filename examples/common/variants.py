@@ -41,19 +41,9 @@ def apply_variant(model: nn.Module, variant: str, args: Namespace, targets: Any 
             seafec.patch(model, targets=targets, **arguments)
 
 
-def new_parameter_names(model: nn.Module) -> list[str]:
-    """Our layers' parameters, less the projection and bias that stand where the conv's own did."""
-    names: list[str] = []
-    for prefix, layer in model.named_modules():
-        if isinstance(layer, (seafec.SEAFEC, seafec.SCARF, seafec.MEFE)):
-            inherited = ("bias", "project.weight", "scarf.project.weight")
-            names += [f"{prefix}.{name}" for name, _ in layer.named_parameters() if name not in inherited]
-    return list(dict.fromkeys(names))
-
-
 def paramwise_config(model: nn.Module, args: Namespace) -> dict[str, Any]:
     """MMEngine's `paramwise_cfg` for --new-lr-mult and --new-decay-mult."""
     if args.new_lr_mult == args.new_decay_mult == 1:
         return {}  # any entry gives each parameter a group of its own, which slows the optimiser
     multipliers = {"lr_mult": args.new_lr_mult, "decay_mult": args.new_decay_mult}
-    return {"custom_keys": dict.fromkeys(new_parameter_names(model), multipliers)}
+    return {"custom_keys": dict.fromkeys(seafec.added_parameters(model), multipliers)}

@@ -3,8 +3,9 @@
 from argparse import Namespace
 from typing import Any
 
-from common.variants import new_parameter_names
 from ultralytics.models.yolo.detect import DetectionTrainer
+
+import seafec
 
 
 def trainer_class(flags: Namespace) -> type:
@@ -15,7 +16,7 @@ def trainer_class(flags: Namespace) -> type:
             optimizer = super().build_optimizer(model, *args, **kwargs)
             if flags.new_lr_mult == flags.new_decay_mult == 1:
                 return optimizer
-            new = {model.get_parameter(name) for name in new_parameter_names(model)}
+            new = set(seafec.added_parameters(model).values())
             for group in list(optimizer.param_groups):
                 moved = [parameter for parameter in group["params"] if parameter in new]
                 group["params"] = [parameter for parameter in group["params"] if parameter not in new]

@@ -4,17 +4,20 @@ import copy
 import os
 import tempfile
 import warnings
+from itertools import product
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
+from seafec.deploy.classify import CLASSIFIER_KEY, ClassifierInfo
 from seafec.deploy.info import METADATA_KEY, SegmenterInfo
 from seafec.deploy.runtime import OnnxModel, evaluating, tensors_in
 from seafec.extras import needs
 
 OPSET = 18
 TOLERANCE = 1e-3  # of an output's largest value
+EXPORTERS = ("TorchScript", "dynamo")
 
 Case = tuple[Tensor, list[Tensor]]  # an input, and torch's outputs for it
 
@@ -33,18 +36,25 @@ class FlatOutputs(nn.Module):
 
 
 def export_onnx(
-    model: nn.Module, example: Tensor, path: str | os.PathLike[str], *, info: SegmenterInfo | None = None
+    model: nn.Module,
+    example: Tensor,
+    path: str | os.PathLike[str],
+    *,
+    info: SegmenterInfo | ClassifierInfo | None = None,
+    fixed_size: bool = False,
 ) -> Path:
     """Write `model`, in evaluation mode and fp32, as one ONNX file of standard operators.
 
-    Batch, height and width are dynamic. ONNX Runtime must reproduce torch on the example and at other sizes, or
-    `ExportError` is raised and `path` is left as it was. The model is not changed.
+    Batch, height and width are dynamic, except those that the model's graph is right for at one value alone. ONNX
+    Runtime must reproduce torch on the example and at other sizes, or `ExportError` is raised and `path` is left as
+    it was. The model is not changed.
 
     Args:
         model: Takes one batch of images. Returns a tensor, or lists or dicts of them.
         example: A batch `(B, C, H, W)` like those that the model will see.
         path: The file to write. Its input is `image`, and its outputs are `output`, `output1` and so on.
-        info: For a segmenter, what `seafec segment` needs to know. It is stored in the file.
+        info: What `seafec segment` or `seafec classify` needs to know. It is stored in the file.
+        fixed_size: Keep the example's height and width, which runs faster. A classifier's `info` implies it.
     """
     with needs("export"):
         import onnx
@@ -59,28 +69,38 @@ def export_onnx(
 
     with evaluating(model):
         cases = reference_cases(model, example)
-        if info:
+        if isinstance(info, ClassifierInfo):
+            info.check(*cases[0])
+        elif info:
             check_info(info, *cases[0])
+        # The cases to serve with every axis free, with a free batch alone, and with none.
+        choices = [cases, [case for case in cases if case[0].shape[1:] == example.shape[1:]], cases[:1]]
+        if fixed_size or isinstance(info, ClassifierInfo):
+            del choices[0]
         path.parent.mkdir(parents=True, exist_ok=True)
-        failures = []
+        failures = {}
         with tempfile.TemporaryDirectory(prefix=".partial-", dir=path.parent) as folder:
             draft = Path(folder, "draft")
             # TorchScript's exporter is many times quicker. Dynamo's knows more operators.
-            for name, dynamo in (("TorchScript", False), ("dynamo", True)):
+            for served, name in product({len(served): served for served in choices}.values(), EXPORTERS):
                 try:
-                    write_graph(model, cases, draft, dynamo)
+                    write_graph(model, served, draft, name == "dynamo")
                     graph = onnx.load(draft)
                     if custom := {node.domain for node in graph.graph.node} - {"", "ai.onnx"}:
                         raise ExportError(f"it uses operators from outside the standard: {sorted(custom)}")
                     if info:
-                        graph.metadata_props.add(key=METADATA_KEY, value=info.to_json())
+                        key = CLASSIFIER_KEY if isinstance(info, ClassifierInfo) else METADATA_KEY
+                        graph.metadata_props.add(key=key, value=info.to_json())
                     onnx.save(graph, draft)
-                    check_outputs(OnnxModel(draft, cpu=True), cases)
+                    check_outputs(exported := OnnxModel(draft, cpu=True), served)
                 except Exception as error:
-                    failures.append(f"With the {name} exporter: {error}")
-                else:
-                    return draft.replace(path)
-    raise ExportError("\n".join([f"{path} was not written.", *failures]))
+                    failures[name] = f"With the {name} exporter: {error}"
+                    continue
+                if len(served) < len(choices[0]):
+                    shape = exported.input.shape
+                    warnings.warn(f"{path} takes only {shape}: the model's graph holds for no other.", stacklevel=2)
+                return draft.replace(path)
+    raise ExportError("\n".join([f"{path} was not written.", *failures.values()]))
 
 
 def reference_cases(model: nn.Module, example: Tensor) -> list[Case]:
@@ -93,8 +113,9 @@ def reference_cases(model: nn.Module, example: Tensor) -> list[Case]:
     # Noise, because a blank example would hide most faults.
     spread = float(example.std(correction=0)) or 1.0
     for shapes in (
-        [(1, height + 13, width + 39)],  # uneven, to find padding and rounding that were frozen
-        [(3 if batch == 2 else 2, height + more, width + 2 * more) for more in (32, 64, 0)],
+        [(batch, height + 13, width + 39)],  # uneven, to find padding and rounding that were frozen
+        [(batch, height + more, width + 2 * more) for more in (32, 64)],
+        [(2 if batch == 1 else 1, height, width)],
     ):
         for b, h, w in shapes:
             x = example.mean() + spread * torch.randn(b, example.shape[1], h, w, generator=generator)

@@ -82,22 +82,41 @@ def test_an_operator_that_only_dynamo_knows(tmp_path):
     assert_close(OnnxModel(export_onnx(model, torch.randn(1, 4, 8, 8), tmp_path / "m.onnx"))(x)[0], model(x))
 
 
+@pytest.fixture
+def torchscript_alone(monkeypatch):
+    """Dynamo gets some frozen sizes right."""
+    monkeypatch.setattr(export, "EXPORTERS", ["TorchScript"])
+
+
 @pytest.mark.parametrize(
-    "frozen",
+    ("frozen", "batch"),
     [
-        lambda x: x / int(x.shape[3]),
-        lambda x: x[..., : int(x.shape[3]) - 1],
-        lambda x: x + 1 if x.shape[3] % 2 else x - 1,
-        lambda x: x + 1 if x.shape[2] % 2 else x - 1,
-        lambda x: x * len(x),
+        (lambda x: x / int(x.shape[3]), "batch"),
+        (lambda x: x[..., : int(x.shape[3]) - 1], "batch"),
+        (lambda x: x + 1 if x.shape[3] % 2 else x - 1, "batch"),
+        (lambda x: x + 1 if x.shape[2] % 2 else x - 1, "batch"),
+        (lambda x: x * len(x), 1),
     ],
 )
-def test_a_size_frozen_into_the_graph_is_caught_and_the_old_file_stays(tmp_path, monkeypatch, frozen):
-    write_graph = export.write_graph  # dynamo gets some of these right
-    monkeypatch.setattr(export, "write_graph", lambda model, cases, path, _: write_graph(model, cases, path, False))
+def test_a_size_frozen_into_the_graph_is_the_only_one_that_the_file_takes(tmp_path, torchscript_alone, frozen, batch):
+    x = torch.randn(1, 3, 8, 8)
+    with pytest.warns(UserWarning, match="takes only"):
+        exported = OnnxModel(export_onnx(Function(frozen), x, tmp_path / "m.onnx"))
+    assert exported.input.shape == [batch, 3, 8, 8]
+    assert_close(exported(x)[0], frozen(x))
+    with pytest.raises(RuntimeError, match="cannot run"):
+        exported(torch.randn(1, 3, 9, 9))
+
+
+def test_a_fixed_size_on_request(tmp_path, recwarn):
+    path = export_onnx(nn.Conv2d(3, 2, 1), torch.randn(2, 3, 8, 6), tmp_path / "m.onnx", fixed_size=True)
+    assert OnnxModel(path).input.shape == ["batch", 3, 8, 6] and not recwarn
+
+
+def test_a_wrong_graph_is_caught_and_the_old_file_stays(tmp_path, torchscript_alone):
     (tmp_path / "m.onnx").write_text("earlier")
     with pytest.raises(ExportError, match="for an input of shape"):
-        export_onnx(Function(frozen), torch.zeros(1, 3, 8, 8), tmp_path / "m.onnx")
+        export_onnx(Function(lambda x: x + float(torch.jit.is_tracing())), torch.zeros(1, 3, 8, 8), tmp_path / "m.onnx")
     assert [path.read_text() for path in tmp_path.iterdir()] == ["earlier"]
 
 

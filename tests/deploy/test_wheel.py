@@ -28,6 +28,7 @@ uses = {
     "export_onnx": lambda: seafec.export_onnx(torch.nn.ReLU(), torch.zeros(1, 1, 4, 4), "m.onnx"),
     "predict_tiled": lambda: seafec.predict_tiled("m.onnx", torch.zeros(1, 4, 4), 4),
     "segment": lambda: command(["segment", "m.onnx", "a.tif", "--out", "out"]),
+    "classify": lambda: command(["classify", "m.onnx", "a.jpg"]),
     "yolo": lambda: command(["yolo", "help"]),
     "ultralytics": lambda: importlib.import_module("seafec.integrations.ultralytics"),
     "mmseg": lambda: importlib.import_module("seafec.integrations.mmseg"),
@@ -36,7 +37,7 @@ messages = {}
 for name, use in uses.items():
     try:
         use()
-    except (SystemExit if name in ("segment", "yolo") else ImportError) as error:
+    except (SystemExit if name in ("segment", "classify", "yolo") else ImportError) as error:
         messages[name] = str(error)
 print(json.dumps(messages))
 """
@@ -67,5 +68,5 @@ def test_the_core_works_alone_and_each_missing_extra_is_named(unpacked, tmp_path
     command = [sys.executable, "-c", WITHOUT_EXTRAS, str(unpacked)]
     messages = json.loads(subprocess.check_output(command, cwd=tmp_path))
     extras = {"export_onnx": "export", "predict_tiled": "export", "segment": "geo", "yolo": "ultralytics"}
-    for use, extra in (extras | {"ultralytics": "ultralytics", "mmseg": "mmseg"}).items():
+    for use, extra in (extras | {"ultralytics": "ultralytics", "mmseg": "mmseg", "classify": "geo"}).items():
         assert f'pip install ".[{extra}]"' in messages[use]

@@ -18,11 +18,12 @@ from classification.photos import Photos
 from classification.training import fit, predict
 from common.copies import copy_groups
 from common.cost import measure_cost
-from common.variants import VARIANTS, new_parameter_names
+from common.variants import VARIANTS
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
 import seafec
+from seafec import cli
 from seafec.data.folders import read_class_folders
 
 TINY = ["--model", "test_resnet", "--image-size", "32", "--batch-size", "8", "--epochs", "2", "--device", "cpu"]
@@ -77,6 +78,18 @@ def test_a_sweep_writes_its_table_and_figures(out):
         assert np.asarray(Image.open(out / f"{name}.png")).std() > 0
 
 
+def test_the_exported_model_predicts_through_the_command_as_in_torch(out, leaves, tmp_path):
+    folders = read_class_folders(leaves)
+    paths = [str(folders.paths[index]) for index in folders.split(1).test]
+    run = out / "runs/seafec-seed1"
+    cli.main(["classify", str(run / "model.onnx"), *paths, "--top", "1", "--out", str(tmp_path / "a.csv")])
+    network = seafec.load(timm.create_model("test_resnet", num_classes=5), run / "model.safetensors")
+    logits, _ = predict(Classifier(network), Photos(folders, 32), folders.split(1).test, 8)
+    rows, best = pd.read_csv(tmp_path / "a.csv"), logits.softmax(1).max(1)
+    assert list(rows.class_1) == [folders.classes[index] for index in best.indices]
+    assert list(rows.probability_1) == pytest.approx(best.values.tolist(), abs=1e-4)
+
+
 def test_the_saved_model_is_the_best_epochs_and_gives_the_reported_score(out, leaves):
     run = out / "runs/seafec-seed1"
     network = timm.create_model("test_resnet", num_classes=len(json.loads((run / "classes.json").read_text())))
@@ -129,7 +142,7 @@ def test_the_multiplier_reaches_the_new_parameters_alone(flags, leaves, tmp_path
     fit(Classifier(network), photos, photos.folders.split(0), 0, tmp_path, args)
     fast = {name for name, parameter in network.named_parameters() if (parameter - before[name]).abs().max() > 2e-5}
     assert {name.rpartition("conv1.")[2] for name in fast} >= {"mefe.fuse.weight", "scarf.attend.weight"}
-    assert fast <= set(new_parameter_names(network))
+    assert fast <= set(seafec.added_parameters(network))
     assert not any("project" in name for name in fast)
 
 

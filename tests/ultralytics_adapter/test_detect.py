@@ -9,7 +9,6 @@ import pandas as pd
 import pytest
 import yaml
 from common.sweep import Run
-from common.variants import new_parameter_names
 from detection.dataset import Box, lay_out, read_boxes, read_dataset
 from detection.trainer import trainer_class
 from hypothesis import given
@@ -18,6 +17,7 @@ from PIL import Image
 from ultralytics import YOLO
 from ultralytics.data.utils import verify_image
 
+import seafec
 from tests.ultralytics_adapter.tiny import ours, settings, structure, table, write_dataset, write_yaml
 
 QUICK = ["--epochs", "2", "--val-every", "2", "--image-size", "64", "--batch-size", "4", "--workers", "0"]
@@ -70,7 +70,7 @@ def test_new_parameters_get_their_own_rates(data, tmp_path):
     model = YOLO(write_yaml("m.yaml", ours())).model
     groups = trainer.build_optimizer(model, "SGD", lr=0.01, decay=0.5).param_groups
     rates = {parameter: (group["lr"], group["weight_decay"]) for group in groups for parameter in group["params"]}
-    assert {rates[model.get_parameter(name)] for name in new_parameter_names(model)} == {(0.1, 0)}
+    assert {rates[model.get_parameter(name)] for name in seafec.added_parameters(model)} == {(0.1, 0)}
     assert rates[model.get_parameter("model.1.conv.scarf.project.weight")] == (0.01, 0.5)
     assert len(rates) == len(list(model.parameters()))
 
