@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 EXTRAS := ultralytics,mmseg,export,geo,examples,dev
 
-.PHONY: demo test lint bench test-onedl gpu
+.PHONY: demo test lint bench test-onedl test-early-yolo gpu
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/demo.py $(if $(DATA),--data "$$DATA")
@@ -26,6 +26,14 @@ gpu: $(VENV)/.everything
 # The MMSegmentation adapter against the onedl fork, which cannot share an environment with upstream.
 test-onedl: .venv-onedl/.ready
 	OMP_NUM_THREADS=1 .venv-onedl/bin/python -m pytest -q tests/mmseg_adapter
+
+# Each way to start training, on an Ultralytics whose MuSGD refuses 3-D weights.
+test-early-yolo: $(VENV)/.everything $(VENV)/ultralytics-8.4.60
+	OMP_NUM_THREADS=1 PYTHONPATH=$(abspath $(VENV)/ultralytics-8.4.60) $(BIN)/python -m pytest -q \
+		tests/ultralytics_adapter/test_life.py -k "muon or resumes or (each_gpu and patched) or command_trains"
+
+$(VENV)/ultralytics-%: | $(BIN)/python
+	$(BIN)/pip install -q --no-deps --no-compile --target $@ ultralytics==$*
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

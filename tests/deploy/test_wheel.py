@@ -1,6 +1,7 @@
 """The built wheel, away from the checkout and without any extra."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -47,7 +48,7 @@ print(json.dumps(messages))
 def unpacked(tmp_path_factory):
     source = tmp_path_factory.mktemp("source")
     shutil.copytree(ROOT / "seafec", source / "seafec", ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md", "LICENSE"):
+    for name in ("pyproject.toml", "README.md", "LICENSE", "_install_seafec_from_source.py"):
         shutil.copy(ROOT / name, source)
     subprocess.run([sys.executable, "-m", "build", "--wheel", "--no-isolation"], cwd=source, check=True)
     folder = tmp_path_factory.mktemp("site-packages")
@@ -61,7 +62,17 @@ def test_the_wheel_holds_the_whole_package_and_nothing_else(unpacked):
         return {path.relative_to(root) for path in found if path.is_file() and "__pycache__" not in path.parts}
 
     assert files(unpacked) == files(ROOT)
-    assert [path.name for path in unpacked.iterdir() if path.suffix != ".dist-info"] == ["seafec"]
+    top_level = {path.name for path in unpacked.iterdir() if path.suffix != ".dist-info"}
+    assert top_level == {"seafec", "_install_seafec_from_source.py"}
+
+
+def test_a_yolo_checkpoint_opens_by_itself(unpacked, tmp_path):
+    save = f"YOLO({str(ROOT / 'tests/stored/yolo-1.pt')!r}).save('new.pt')"
+    check = f"assert sys.modules['_install_seafec_from_source'].__file__.startswith({str(unpacked)!r})"
+    environment = os.environ | {"PYTHONPATH": str(unpacked), "YOLO_CONFIG_DIR": str(tmp_path)}
+    for step in save, f"YOLO('new.pt'); {check}":
+        command = [sys.executable, "-c", f"import sys; from ultralytics import YOLO; {step}"]
+        subprocess.run(command, cwd=tmp_path, env=environment, check=True)
 
 
 def test_the_core_works_alone_and_each_missing_extra_is_named(unpacked, tmp_path):

@@ -2,6 +2,7 @@
 
 import shutil
 from copy import deepcopy
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -33,6 +34,8 @@ from tests.ultralytics_adapter.tiny import (
     write_yaml,
 )
 
+# What Ultralytics 8.4 picks by itself for long runs, and 8.4.0 for short ones.
+MUON = {"optimizer": "MuSGD"} if find_spec("ultralytics.optim") else {}
 PLACES = ["model.1.conv", "model.2.m.0.cv1.conv", "model.4.m.0.cv1.conv"]
 
 
@@ -188,6 +191,19 @@ def test_save_and_load_round_trip(trained_pt):
     assert type(model.model.model[1]) is SeafecConv
 
 
+def test_a_failed_load_leaves_the_model_and_its_yaml(stock_pt, trained_pt):
+    def fail(*_):
+        raise RuntimeError("a host's hook")
+
+    seafec.save(YOLO(trained_pt), "m.safetensors")
+    model, stock = YOLO(stock_pt), YOLO(stock_pt)
+    checkpoint = model.ckpt
+    with model.register_load_state_dict_post_hook(fail), pytest.raises(RuntimeError, match="hook"):
+        seafec.load(model, "m.safetensors")
+    assert (repr(model), model.model.yaml) == (repr(stock), stock.model.yaml) and model.ckpt is checkpoint
+    assert torch.equal(outputs(model), outputs(stock))
+
+
 def test_saving_a_patched_unfinished_checkpoint_saves_the_patched_model(stock_pt):
     checkpoint = torch.load(stock_pt, weights_only=False)
     torch.save(checkpoint | {"ema": checkpoint["model"], "model": None, "epoch": 3}, "unfinished.pt")
@@ -236,6 +252,10 @@ def test_muon_takes_our_parameters(stock_pt, data, tmp_path):
     model = train(patched(stock_pt), data, tmp_path, optimizer="MuSGD", lr0=5e-3)
     assert model.metrics.box.map50 > 0.7
     assert all(layer.scarf.eca.weight.any() for layer in our_layers(model.model).values())
+    groups = model.trainer.optimizer.param_groups
+    assert sum(len(group["params"]) for group in groups) == len([*model.trainer.model.parameters()])
+    (group,) = (group for group in groups if any(weight.ndim == 3 for weight in group["params"]))
+    assert (group["use_muon"], group["initial_lr"], group["weight_decay"]) == (False, 5e-3, 5e-4)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -276,7 +296,7 @@ def test_fuse_skips_our_layers_and_keeps_the_outputs(trained_pt):
 def test_a_process_that_never_imports_seafec_resumes(stock_pt, data, tmp_path):
     model = YOLO(write_yaml("m.yaml", ours()))
     model.add_callback("on_model_save", lambda trainer: trainer.epoch or shutil.copy(trainer.last, "first.pt"))
-    train(model, data, tmp_path, epochs=2, pretrained=str(stock_pt))
+    train(model, data, tmp_path, epochs=2, pretrained=str(stock_pt), **MUON)
     shutil.rmtree(tmp_path / "run")
     script = "from ultralytics import YOLO; YOLO('first.pt').train(resume=True)"
     assert "from epoch 2 to 2" in python("-c", script)
@@ -300,7 +320,7 @@ model.save("patched.pt")
 def test_the_script_for_each_gpu_trains_our_model(stock_pt, data, tmp_path, start):
     """The script that Ultralytics hands to torchrun, run here as one CPU process."""
     source = write_yaml(tmp_path / "m.yaml", ours()) if start == "yaml" else str(stock_pt)
-    trainer = DetectionTrainer(overrides=settings(data, tmp_path, model=source))
+    trainer = DetectionTrainer(overrides=settings(data, tmp_path, model=source, **MUON))
     expected = YOLO(source) if start == "yaml" else patched(source)
     if start == "patched":
         trainer.model = trainer.get_model(weights=expected.model, cfg=expected.model.yaml, verbose=False)
@@ -344,7 +364,8 @@ def test_exported_boxes_match(trained_pt, data, form, options, size, monkeypatch
 
 
 def test_the_command_trains_and_saves_predictions_as_yolo_does(stock_pt, data, tmp_path):
-    words = [f"{key}={value}" for key, value in settings(data, tmp_path / "with space", pretrained=stock_pt).items()]
+    given = settings(data, tmp_path / "with space", pretrained=stock_pt, **MUON)
+    words = [f"{key}={value}" for key, value in given.items()]
     main(["yolo", "detect", "train", f"model={write_yaml('m.yaml', ours())}", *words])
     best = tmp_path / "with space/run/weights/best.pt"
     assert list(structure(YOLO(best))) == PLACES

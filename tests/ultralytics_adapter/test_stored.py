@@ -1,8 +1,6 @@
 """A checkpoint from Ultralytics 8.3.253, with random weights in every kind of layer. Never write it again."""
 
 import inspect
-import pickletools
-import zipfile
 
 import pytest
 import torch
@@ -10,7 +8,7 @@ from safetensors.torch import load_file
 from ultralytics import YOLO
 from ultralytics.nn.tasks import DetectionModel, torch_safe_load
 
-from tests.ultralytics_adapter.tiny import ROOT
+from tests.ultralytics_adapter.tiny import ROOT, python
 
 CHECKPOINT = ROOT / "tests" / "stored" / "yolo-1.pt"
 
@@ -35,12 +33,8 @@ def test_training_can_rebuild_it_from_its_yaml():
     assert_stored_outputs(rebuilt)
 
 
-def test_a_checkpoint_names_only_our_public_classes():
-    YOLO(CHECKPOINT).save("again.pt")
-    pickled = zipfile.ZipFile("again.pt").read("again/data.pkl")
-    named = {argument for code, argument, _ in pickletools.genops(pickled) if code.name == "GLOBAL"}
-    public = {"seafec SEAFEC", "seafec SCARF", "seafec MEFE", "seafec.integrations.ultralytics SeafecConv"}
-    assert {name for name in named if name.startswith("seafec")} == public
+def test_it_opens_in_a_process_that_never_imported_seafec():
+    python("-c", f"from ultralytics import YOLO; YOLO({str(CHECKPOINT)!r})")
 
 
 def test_it_opens_without_unrestricted_pickle():

@@ -1,7 +1,9 @@
 """Importing this teaches Ultralytics `SEAFEC`, `SCARF`, `MEFE`, `C2f_SEAFEC` and `C3k2_SEAFEC`.
 
-Checkpoints name `SeafecConv` by this module's path, so opening one imports it too.
+Opening a checkpoint imports it too, by way of the module that the checkpoint names for `SeafecConv`.
 """
+
+import sys
 
 from seafec.extras import needs
 from seafec.integrations.ultralytics.versions import check_version
@@ -15,5 +17,7 @@ from seafec.integrations.ultralytics.hooks import install
 
 __all__ = ["SeafecConv", "write_config"]
 
-SeafecConv.__module__ = __name__
+SeafecConv.__module__ = "_install_seafec_from_source"  # that file says why
+# Saving must not depend on the file, which an editable install made before it existed does not see.
+sys.modules.setdefault(SeafecConv.__module__, sys.modules[__name__])
 install()

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import ultralytics.nn
 from ultralytics.engine.model import Model
+from ultralytics.engine.trainer import BaseTrainer
 from ultralytics.nn import tasks
 from ultralytics.utils import dist, torch_utils
 
@@ -22,9 +23,11 @@ def install() -> None:
     _wrap(tasks.BaseModel, loading.load)
     _wrap(Model, training.train)
     _wrap(Model, training.tune)
+    _wrap(BaseTrainer, training.build_optimizer)
     _wrap(dist, training.generate_ddp_file)
     _wrap(torch_utils, flops.get_flops)
-    torch.serialization.add_safe_globals([SeafecConv, *LAYERS.values()])
+    released_name = SeafecConv, f"{__package__}.SeafecConv"  # in the checkpoints of 0.1.0
+    torch.serialization.add_safe_globals([SeafecConv, released_name, *LAYERS.values()])
 
     register_finisher("ultralytics.nn.tasks.BaseModel", building.record)
     register_finisher("ultralytics.engine.model.Model", building.forget_stock_model)

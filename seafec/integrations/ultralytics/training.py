@@ -31,6 +31,18 @@ def tune(stock: Callable[..., Any], yolo: Any, *args: Any, **kwargs: Any) -> Any
             yolo.overrides = overrides
 
 
+def build_optimizer(stock: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    """Early 8.4 gives Muon our 3-D ECA filter, which it cannot take. Later releases give it to SGD, as here."""
+    optimizer = stock(trainer, *args, **kwargs)
+    groups = optimizer.param_groups
+    for muon in (group for group in groups if group.get("use_muon")):
+        if filters := [weight for weight in muon["params"] if weight.ndim == 3]:
+            alike = (group for group in groups if all(group[key] == muon[key] for key in ("lr", "weight_decay")))
+            next(group for group in alike if not group["use_muon"])["params"] += filters
+            muon["params"] = [weight for weight in muon["params"] if weight.ndim != 3]
+    return optimizer
+
+
 def generate_ddp_file(stock: Callable[..., str], trainer: Any, *args: Any, **kwargs: Any) -> str:
     """Make the script that each GPU's process runs import the adapter first."""
     script = Path(stock(trainer, *args, **kwargs))

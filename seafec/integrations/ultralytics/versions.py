@@ -13,6 +13,7 @@ HOOKED = {
     "ultralytics.nn.tasks:BaseModel.load": ["self", "weights"],
     "ultralytics.engine.model:Model.train": ["self"],
     "ultralytics.engine.model:Model.tune": ["self"],
+    "ultralytics.engine.trainer:BaseTrainer.build_optimizer": ["self"],
     "ultralytics.utils.dist:generate_ddp_file": ["trainer"],
     "ultralytics.utils.torch_utils:get_flops": ["model", "imgsz"],
 }
