@@ -1,6 +1,7 @@
 """Drop-in PyTorch layers for crop disease and weed imagery."""
 
 from seafec.deploy import export_onnx, predict_tiled
+from seafec.explaining import explain
 from seafec.layers.eeba import EEBA
 from seafec.layers.mefe import MEFE
 from seafec.layers.msca import MSCA
@@ -26,13 +27,10 @@ __all__ = [
     "Sobel",
     "added_parameters",
     "backend",
+    "explain",
     "export_onnx",
     "load",
     "patch",
     "predict_tiled",
     "save",
 ]
-
-# Pickles name a class by its module, and should not depend on which file holds it.
-for _layer in (SEAFEC, SCARF, MEFE):
-    _layer.__module__ = __name__

@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from seafec.ops.torch_private import assert_on_device
+
 
 def dice_focal_loss(
     logits: Tensor,
@@ -49,13 +51,16 @@ def _labels(target: Tensor, logits: Tensor, ignore_index: int) -> Tensor:
             f"got {tuple(logits.shape)} and {tuple(target.shape)}"
         )
     labels, classes = target.long(), max(logits.shape[1], 2)
-    if not (torch.compiler.is_compiling() or target.is_meta):
+    if not torch.compiler.is_compiling():
         wrong = (labels != target) | ((labels < 0) | (labels >= classes)) & (labels != ignore_index)
-        if wrong.any():
-            raise ValueError(
-                f"The target holds {target[wrong].unique()[:5].tolist()}, but the classes are 0 to {classes - 1} and "
-                f"ignore_index is {ignore_index}. Map the mask's values to class indices, or set ignore_index."
-            )
+        advice = (
+            f"but the classes are 0 to {classes - 1} and ignore_index is {ignore_index}. "
+            "Map the mask's values to class indices, or set ignore_index."
+        )
+        if target.is_cuda or target.is_meta:  # as in cross_entropy, since reading the answer would stall every step
+            assert_on_device(~wrong.any(), f"The target holds other values, {advice}")
+        elif wrong.any():
+            raise ValueError(f"The target holds {target[wrong].unique()[:5].tolist()}, {advice}")
     return labels.reshape(shape[0], 1, -1)
 
 

@@ -1,4 +1,4 @@
-"""What SCARF, MEFE and SEAFEC share: `Conv2d`'s arguments and attributes, and the choice of implementation."""
+"""What SCARF, MEFE and SEAFEC share: `Conv2d`'s arguments, attributes and manners."""
 
 from typing import Any, ClassVar
 
@@ -6,31 +6,12 @@ import torch
 from torch import Tensor, nn
 
 from seafec.layers.stored import StoredModule
-from seafec.ops.describe import run_fused
-from seafec.ops.dispatch import choose, is_traced, why_plain
 from seafec.ops.geometry import Geometry
-from seafec.ops.layer import is_channels_last
-from seafec.ops.recompute import recomputed
+from seafec.ops.run import run
+from seafec.ops.torch_private import is_traced
 
 Size = int | tuple[int, int]
 Device = torch.device | str | int | None
-
-_FUSABLE: list[type] = [nn.Conv1d, nn.ModuleDict]  # torch 2.6 cannot compile a look-up in a set
-
-
-def fusable(cls: Any) -> Any:
-    """Declare a module class of ours that the fused ops stand in for."""
-    _FUSABLE.append(cls)
-    return cls
-
-
-def knows(child: nn.Module) -> bool:
-    kind = type(child)
-    if kind is nn.Conv2d:
-        return child._parameters["bias"] is None
-    if kind is nn.BatchNorm2d or kind is nn.SyncBatchNorm:
-        return bool(child.affine and child.track_running_stats) and child._buffers["running_mean"] is not None
-    return kind in _FUSABLE or (kind is nn.PReLU and bool(child.num_parameters == 1))
 
 
 class ConvLike(StoredModule):
@@ -39,8 +20,6 @@ class ConvLike(StoredModule):
     transposed: ClassVar = False
     output_padding: ClassVar = (0, 0)
     padding_mode: ClassVar = "zeros"
-    #: Whether the plain path builds tensors worth recomputing.
-    recompute: ClassVar = True
 
     def __init__(
         self,
@@ -64,7 +43,7 @@ class ConvLike(StoredModule):
         self.bias = nn.Parameter(torch.zeros(out_channels, device=device, dtype=dtype)) if bias else None
 
     def reference(self, x: Tensor) -> Tensor:
-        """The layer before its bias, by calling its children."""
+        """The layer's equation, before its bias. A subclass that overrides any part of it runs as written."""
         raise NotImplementedError
 
     def forward(self, x: Tensor) -> Tensor:
@@ -72,27 +51,8 @@ class ConvLike(StoredModule):
             if x.dim() == 3:
                 return self.forward(x[None])[0]
             self._check_input(x)
-        self.check_children()
-        backend = choose(self, x, knows)
-        y = self._plain(x) if backend == "reference" else run_fused(self, x, backend)
-        return y if self.bias is None else y + self.bias.to(y.dtype)[:, None, None]
-
-    def _plain(self, x: Tensor) -> Tensor:
-        y = recomputed(self, self.reference, x) if self._should_recompute(x) else self.reference(x)
-        if is_traced(x):
-            return y
-        return y.contiguous(memory_format=torch.channels_last if is_channels_last(x) else torch.contiguous_format)
-
-    def check_children(self) -> None:
-        """Raise if a host has rewritten the convs inside, as some do to change a backbone's output stride."""
-
-    def _check_conv(self, name: str, stride: int, dilation: int) -> None:
-        conv, built = self._modules[name], ((stride, stride), (dilation, dilation))
-        if isinstance(conv, nn.Conv2d) and (conv.stride, conv.dilation) != built:
-            raise RuntimeError(
-                f"the stride or dilation of a conv inside {type(self).__name__} was changed after it was built. "
-                "Set the model's output stride first, and patch it afterwards."
-            )
+        y = run(self, x)  # self.reference(x), or a fused op that computes the same
+        return y if self.bias is None else y + self.bias.type_as(y)[:, None, None]
 
     def _check_input(self, x: Tensor) -> None:
         if torch.jit.is_tracing():
@@ -105,15 +65,6 @@ class ConvLike(StoredModule):
         smallest = max(1 - 2 * self.geometry.margin(), 1)
         if not is_traced(x) and (x.shape[2] < smallest or x.shape[3] < smallest):
             raise RuntimeError(f"a {x.shape[2]}x{x.shape[3]} input is too small for {self.extra_repr()}")
-
-    def _should_recompute(self, x: Tensor) -> bool:
-        return (
-            self.recompute
-            and self.training
-            and torch.is_grad_enabled()
-            and not torch.compiler.is_compiling()
-            and not why_plain(self, x, knows)
-        )
 
     def reset_parameters(self) -> None:
         """Reset this module's own tensors. As everywhere in torch, each child resets its own."""

@@ -6,9 +6,6 @@ import torch
 import torch.fx
 from torch import Tensor, nn
 
-from seafec.layers.channels_last import backend_for, convolve, holds, run_fused
-from seafec.ops.msea import norm_act
-
 
 @torch.fx.wrap
 def instance_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
@@ -29,21 +26,6 @@ class InstanceNorm(nn.InstanceNorm2d):
 
 class ConvBlock(nn.Sequential):
     """What `conv_block` builds."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        backend = backend_for(self, x, lambda _: self.is_intact())
-        return run_fused(self.fused, x, backend) if backend == "numba" else super().forward(x)
-
-    def is_intact(self) -> bool:
-        return holds(self, nn.Conv2d, InstanceNorm, nn.LeakyReLU)
-
-    def fused(self, x: Tensor, backend: str) -> Tensor:
-        return self.activate(convolve(self[0], x, backend), backend)
-
-    def activate(self, x: Tensor, backend: str) -> Tensor:
-        """The steps after the convolution, on (N, H, W, C)."""
-        _, norm, act = self
-        return norm_act(backend, x, norm.weight.float(), norm.bias.float(), norm.eps, act.negative_slope)[0]
 
 
 def conv_block(in_channels: int, out_channels: int, kernel_size: int = 3, **factory: Any) -> ConvBlock:

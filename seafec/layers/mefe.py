@@ -4,14 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from seafec.layers.base import ConvLike, Device, Size, fusable, whole
-from seafec.ops import reference
-from seafec.ops.norms import normalize
+from seafec.layers.base import ConvLike, Device, Size, whole
+from seafec.ops import norms, resample
 
 
-@fusable
 class MEFE(ConvLike):
     """Pools at several scales, sharpens each scale's edges, and fuses them with a 1x1 convolution.
 
@@ -60,16 +59,27 @@ class MEFE(ConvLike):
         self.mix = nn.Conv2d(width, width, 1, groups=len(scales), bias=False, **factory)
         self.norm = nn.BatchNorm2d(width, **factory)
         self.fuse = nn.Conv2d(width, out_channels, 1, bias=False, **factory)
+        self.record_parts()
 
     def reference(self, x: Tensor) -> Tensor:
-        grid = self.pooling == "grid"
-        return reference.mefe(x, self.geometry, self.scales, grid, self.context.values(), self._refine, self.fuse)
+        features = self.features(x)
+        refined = norms.normalize(self.norm, self.mix(self.edge(self.edges(features))))
+        return self.fuse(features + refined.sigmoid())
 
-    def _refine(self, edges: Tensor) -> Tensor:
-        return normalize(self.norm, self.mix(self.edge(edges)))
+    def features(self, x: Tensor) -> Tensor:
+        """Each scale's pooled context at the output's size, side by side along the channels."""
+        height, width = self.geometry.output_size(x.shape[2]), self.geometry.output_size(x.shape[3])
+        if margin := self.geometry.margin():  # puts the output on the convolution's own grid
+            x = F.pad(x, [margin] * 4)
+        x, maps = x.contiguous(), []
+        for scale, context in zip(self.scales, self.context.values(), strict=True):
+            pooled = context(resample.pool(x, scale, self.geometry.stride, self.pooling))
+            maps.append(resample.upsample(pooled, scale, height, width, self.pooling, self.training))
+        return torch.cat(maps, 1)
 
-    def check_children(self) -> None:
-        self._check_conv("edge", 1, 1)
+    def edges(self, features: Tensor) -> Tensor:
+        """What a 3x3 blur removes."""
+        return resample.minus_blur(features, self.training)
 
     def arguments(self) -> dict[str, Any]:
         return {**super().arguments(), "scales": self.scales, "pooling": self.pooling}
@@ -85,7 +95,6 @@ class MEFE(ConvLike):
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 
-@fusable
 class Context(nn.Module):
     """One scale's pooled map through a 1x1 and a depthwise 3x3 convolution, each with its norm and a ReLU."""
 
@@ -97,8 +106,5 @@ class Context(nn.Module):
         self.spread_norm = nn.BatchNorm2d(channels, **factory)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = normalize(self.reduce_norm, self.reduce(x)).relu()
-        return normalize(self.spread_norm, self.spread(x)).relu()
-
-
-torch.fx.wrap("normalize")
+        x = norms.normalize(self.reduce_norm, self.reduce(x)).relu()
+        return norms.normalize(self.spread_norm, self.spread(x)).relu()

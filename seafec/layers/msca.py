@@ -5,20 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from seafec.layers.channels_last import backend_for, convolve, run_fused
-from seafec.layers.conv_block import ConvBlock, InstanceNorm, conv_block
-from seafec.layers.msca_whole import finish_on_cpu, run_on_gpu
+from seafec.layers.conv_block import conv_block
 from seafec.layers.spa import SPA
-
-_STOCK = (InstanceNorm, nn.AdaptiveAvgPool2d, nn.Conv2d, nn.LeakyReLU, nn.ReLU, nn.Sequential, nn.Sigmoid)
-
-
-def knows(part: Any) -> bool:
-    """Whether the fused path can stand in for an MSCA, or for a module inside one."""
-    return part.is_intact() if type(part) in (MSCA, ConvBlock, SPA) else type(part) in _STOCK
+from seafec.ops import msea_net
+from seafec.ops.unmodified import Checked
 
 
-class MSCA(nn.Module):
+class MSCA(Checked):
     """Features at three scales, refined by spatial and then channel attention.
 
     (B, in_channels, H, W) -> (B, out_channels, H, W). The scales take a half and two quarters of `out_channels`,
@@ -50,31 +43,17 @@ class MSCA(nn.Module):
             nn.Conv2d(quarter, out_channels, 1, **factory),
             nn.Sigmoid(),
         )
+        self.record_parts()
 
     def forward(self, x: Tensor) -> Tensor:
-        backend = backend_for(self, x, knows if self.is_intact() else lambda _: False)
-        if backend == "numba":
-            return run_fused(self.fused, x, backend)
-        if backend == "triton" and (y := run_on_gpu(self, x)) is not None:
-            return y
+        return msea_net.run_msca(self, x)  # self.reference(x), or fused ops that compute the same
+
+    def reference(self, x: Tensor) -> Tensor:
         x1 = self.first(x)
         x2 = self.second(x1)
         scales = torch.cat([x1, x2, self.third(x2)], -3)
         refined = self.spa(scales)
         return refined * self.se(refined) + scales
 
-    def is_intact(self) -> bool:
-        return type(self.first) is type(self.second) is type(self.third) is ConvBlock and type(self.spa) is SPA
-
-    def fused(self, x: Tensor, backend: str) -> Tensor:
-        return self.finish(convolve(self.first[0], x, backend), backend)
-
-    def finish(self, raw: Tensor, backend: str) -> Tensor:
-        """The steps after the first conv, on (N, H, W, C)."""
-        if (y := finish_on_cpu(self, raw)) is not None:
-            return y
-        x1 = self.first.activate(raw, backend)
-        x2 = self.second.fused(x1, backend)
-        scales = torch.cat([x1, x2, self.third.fused(x2, backend)], 3)
-        refined = self.spa.fused(scales, backend)
-        return scales.addcmul(refined, self.se(refined.permute(0, 3, 1, 2)).permute(0, 2, 3, 1))
+    def arguments(self) -> dict[str, Any]:
+        return {"in_channels": self.in_channels, "out_channels": self.out_channels}

@@ -7,15 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from seafec.layers.base import ConvLike, Device, Size, fusable, knows
+from seafec.layers.base import ConvLike, Device, Size
 from seafec.layers.takeover import conv_arguments, match_state, refuse_conv_weights
-from seafec.ops import reference
-from seafec.ops.dispatch import is_traced
-from seafec.ops.norms import normalize
-from seafec.ops.reference import plus_identity
+from seafec.ops import norms, resample, taps
 
 
-@fusable
 class SCARF(ConvLike):
     """A convolution whose taps are reweighted at every position (RFAConv) and by a channel gate (ECA).
 
@@ -57,6 +53,25 @@ class SCARF(ConvLike):
         self.act = act(init=0.0 if norm else -1.0, **factory)
         self.eca = nn.Conv1d(1, 1, span, padding=span // 2, bias=False, **factory)
         self.project = TapProjection(width, out_channels, self.geometry.taps, groups, **factory)
+        self.record_parts()
+
+    def reference(self, x: Tensor) -> Tensor:
+        weighted, means = taps.weigh(self.attention(x), self.features(x))
+        return self.project(weighted, self.gate(means))
+
+    def attention(self, x: Tensor) -> Tensor:
+        """(N, C * taps, H, W): at each output pixel, the weights of a channel's taps add up to 1."""
+        logits = self.attend(resample.patch_mean(x, *self.geometry, self.training))
+        return taps.softmax(logits, self.geometry.taps)
+
+    def features(self, x: Tensor) -> Tensor:
+        """(N, C * taps, H, W): what each tap sees."""
+        x = self.expand(x)
+        return self.act(x if self.norm is None else norms.normalize(self.norm, x))
+
+    def gate(self, means: Tensor) -> Tensor:
+        """(N, C * taps): ECA over the features' means, scaled so that `attention * gate` starts near 1."""
+        return 2 * self.geometry.taps * self.eca(means[:, None]).sigmoid()[:, 0]
 
     @classmethod
     def from_conv(cls, conv: nn.Conv2d, **options: Any) -> "SCARF":
@@ -77,42 +92,6 @@ class SCARF(ConvLike):
         if bias is not None:
             self.get_parameter("bias").copy_(bias)
 
-    def reference(self, x: Tensor) -> Tensor:
-        steps: tuple[reference.TapStep, ...] = self.attend, self._features, self.project
-        if self._can_export_folded(x):
-            steps = reference.steps_by_tap(*self._folded(), self.project.weight, self.geometry, self.groups)
-        attend, features, project = steps
-        return reference.scarf(x, self.geometry, self.in_channels, attend, features, self.eca, project)
-
-    def _can_export_folded(self, x: Tensor) -> bool:
-        """Whether a graph is being recorded for a runtime, and nothing depends on calls to the children."""
-        if not (torch.jit.is_tracing() or (is_traced(x) and torch.onnx.is_in_onnx_export())):
-            return False
-        return x.dtype == torch.float32 and not any(
-            child.training or child._forward_hooks or child._forward_pre_hooks or not knows(child)
-            for child in self.children()
-        )
-
-    def _features(self, x: Tensor) -> Tensor:
-        x = self.expand(x)
-        return self.act(x if self.norm is None else normalize(self.norm, x))
-
-    def _folded(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """The filters and shifts with the norm's running statistics folded in, the slope, and `attend`."""
-        shape, norm = (self.in_channels, self.geometry.taps), self.norm
-        if norm is None:
-            filters, slope = plus_identity(self.expand.weight, self.geometry.kernel_size), self.act.weight + 1
-            shifts: Any = self.expand.bias
-        else:
-            assert norm.running_mean is not None and norm.running_var is not None
-            gain, slope = norm.weight * (norm.running_var + norm.eps).rsqrt(), self.act.weight
-            filters, shifts = self.expand.weight * gain[:, None, None, None], norm.bias - norm.running_mean * gain
-        return filters, shifts.view(shape), slope, self.attend.weight.reshape(shape)
-
-    def check_children(self) -> None:
-        self._check_conv("expand", self.geometry.stride, self.geometry.dilation)
-        self._check_conv("attend", 1, 1)
-
     def arguments(self) -> dict[str, Any]:
         return {**super().arguments(), "norm": self.norm is not None}
 
@@ -122,13 +101,12 @@ class SCARF(ConvLike):
             refuse_conv_weights(state_dict, prefix)
         other = "norm.weight" if self.norm is None else "expand.bias"
         if prefix + other in state_dict and other not in dict(self.named_parameters()):
-            fresh, kept = "a fresh layer (norm=True, weights='reset')", "a kept layer (norm=False, weights='keep')"
-            stored, built = (fresh, kept) if self.norm is None else (kept, fresh)
+            reset, kept = "a reset layer (norm=True, weights='reset')", "a kept layer (norm=False, weights='keep')"
+            stored, built = (reset, kept) if self.norm is None else (kept, reset)
             raise RuntimeError(f"the weights at '{prefix}' are those of {stored}, but the model has {built}")
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 
-@fusable
 class TapProjection(nn.Conv2d):
     """The paper's stride-k convolution over rearranged taps, as the 1x1 convolution that it equals.
 
@@ -139,25 +117,20 @@ class TapProjection(nn.Conv2d):
         super().__init__(width, out_channels, 1, groups=groups, bias=False, **factory)
         self.taps = taps
 
-    def forward(self, x: Tensor) -> Tensor:
-        return reference.project_taps(x, self.weight, self.taps, self.groups)
+    def forward(self, x: Tensor, gate: Tensor) -> Tensor:  # type: ignore[override]
+        """The projection of `gate * x`, where `gate` has one value for each image and channel."""
+        return taps.project(x, gate, self.weight, self.taps, self.groups)
 
 
-@fusable
 class OffsetConv2d(nn.Conv2d):
     """Tap filters stored as offsets from picking one tap each, so that weight decay pulls toward the plain conv."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._conv_forward(x, plus_identity(self.weight, self.kernel_size[0]), self.bias)
+        return self._conv_forward(x, taps.plus_identity(self.weight, self.kernel_size[0]), self.bias)
 
 
-@fusable
 class OffsetPReLU(nn.PReLU):
     """A slope stored as its offset from 1, for the same reason."""
 
     def forward(self, x: Tensor) -> Tensor:
         return F.prelu(x, self.weight + 1)
-
-
-torch.fx.wrap("plus_identity")
-torch.fx.wrap("normalize")

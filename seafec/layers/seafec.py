@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from numbers import Real
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +12,6 @@ from seafec.layers.base import ConvLike, Device, Size
 from seafec.layers.mefe import MEFE
 from seafec.layers.scarf import SCARF
 from seafec.layers.takeover import conv_arguments, match_state, refuse_conv_weights
-from seafec.ops import reference
 
 
 class SEAFEC(ConvLike):
@@ -34,7 +33,6 @@ class SEAFEC(ConvLike):
     True
     """
 
-    recompute: ClassVar = False  # each branch sees to its own
     scarf: SCARF
     mefe: MEFE
     start_alpha: float
@@ -70,6 +68,12 @@ class SEAFEC(ConvLike):
         self.logit_offset = nn.Parameter(torch.empty(1, **factory))
         self.register_buffer("start_logit", torch.empty(1, **factory))
         self.reset_parameters()
+        self.record_parts()
+
+    def reference(self, x: Tensor) -> Tensor:
+        scarf, mefe, alpha = self.scarf(x), self.mefe(x), self.alpha
+        weight = alpha / self.start_logit.sigmoid() if self.scarf.norm is None else alpha  # a kept SCARF starts at 1
+        return (weight.type_as(scarf) * scarf).addcmul(mefe, (1 - alpha).type_as(mefe))
 
     def reset_parameters(self) -> None:
         super().reset_parameters()
@@ -100,15 +104,6 @@ class SEAFEC(ConvLike):
     def alpha(self) -> Tensor:
         """The present weight of SCARF."""
         return (self.start_logit + self.logit_offset).sigmoid()
-
-    def reference(self, x: Tensor) -> Tensor:
-        rescale = self.scarf.norm is None
-        return reference.blend(self.scarf(x), self.mefe(x), self.start_logit, self.logit_offset, rescale)
-
-    def check_children(self) -> None:
-        for branch in self._modules.values():
-            if isinstance(branch, ConvLike):
-                branch.check_children()
 
     def arguments(self) -> dict[str, Any]:
         options = {"scales": self.mefe.scales, "pooling": self.mefe.pooling, "alpha": self.start_alpha}

@@ -2,7 +2,6 @@
 
 import torch
 import torch.fx
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 
@@ -10,13 +9,15 @@ from torch import Tensor, nn
 def sobel(x: Tensor) -> Tensor:
     """The functional form of `Sobel`."""
     # In fp16 the guard under the root underflows and the squares overflow.
-    padded = F.pad(x.to(torch.promote_types(x.dtype, torch.float32)), (1, 1, 1, 1), mode="replicate")
+    padded = x.to(torch.promote_types(x.dtype, torch.float32))
+    for dim in (-2, -1):  # F.pad's replication has no deterministic backward pass on CUDA
+        padded = torch.cat([padded.narrow(dim, 0, 1), padded, padded.narrow(dim, padded.shape[dim] - 1, 1)], dim)
     across = padded[..., 2:] - padded[..., :-2]
     down = padded[..., 2:, :] - padded[..., :-2, :]
     gx = (across[..., :-2, :] + 2 * across[..., 1:-1, :] + across[..., 2:, :]) / 8
     gy = (down[..., :-2] + 2 * down[..., 1:-1] + down[..., 2:]) / 8
     edges = (gx * gx + gy * gy + 1e-6).sqrt()
-    return edges.to(x.dtype) if x.is_floating_point() else edges
+    return edges.type_as(x) if x.is_floating_point() else edges
 
 
 class Sobel(nn.Module):

@@ -5,10 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from seafec.layers.channels_last import backend_for, convolve, holds, run_fused
+from seafec.ops import msea_net
+from seafec.ops.unmodified import Checked
 
 
-class SPA(nn.Module):
+class SPA(Checked):
     """`project(attend(x) * x) + x`, where `attend` sees 23x23 pixels: (B, C, H, W) -> (B, C, H, W)."""
 
     def __init__(
@@ -24,21 +25,12 @@ class SPA(nn.Module):
             nn.Conv2d(channels, channels, 1, **factory),
         )
         self.project = nn.Conv2d(channels, channels, 1, **factory)
+        self.record_parts()
 
     def forward(self, x: Tensor) -> Tensor:
-        backend = backend_for(self, x, lambda _: self.is_intact())
-        if backend == "numba":
-            return run_fused(self.fused, x, backend)
+        if (y := msea_net.fused_spa(self, x)) is not None:
+            return y
         return self.project(self.attend(x) * x) + x
 
-    def is_intact(self) -> bool:
-        conv = nn.Conv2d
-        return holds(self.attend, conv, nn.ReLU, conv, conv, conv) and type(self.project) is conv
-
-    def fused(self, x: Tensor, backend: str) -> Tensor:
-        first, _, near, far, last = self.attend
-        y = convolve(first, x, backend, "relu")
-        y = convolve(near, y, backend)
-        y = convolve(far, y, backend)
-        y = convolve(last, y, backend, "times", x)
-        return convolve(self.project, y, backend, "plus", x)
+    def arguments(self) -> dict[str, Any]:
+        return {"channels": self.project.in_channels}

@@ -5,16 +5,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from seafec.ops.unmodified import Checked, why_modified
+
 FORMAT = 1
 _PARTS = ("_modules", "_parameters", "_buffers")
 
 
-class StoredModule(nn.Module):
+class StoredModule(Checked):
     """Pickles as its public class, its arguments, its tensors and a format version."""
-
-    def arguments(self) -> dict[str, Any]:
-        """The plain values that build this structure again."""
-        raise NotImplementedError
 
     def norm_settings(self) -> dict[str, dict[str, Any]]:
         """What hosts change on the norms inside, and no `state_dict` holds."""
@@ -31,9 +29,12 @@ class StoredModule(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         attributes = super().__getstate__()
+        # What cannot be rebuilt from the arguments goes in as it is: a subclass, or other children or tensors.
+        synchronised = any(isinstance(part, nn.SyncBatchNorm) for part in self.modules())
+        if type(self) is not self.stock_class or why_modified(self) or synchronised:
+            return attributes
         blank = type(self)(**self.arguments(), device="meta")
-        if _outline(self) != _outline(blank):
-            # Swapped, pruned or hooked children cannot be rebuilt from the arguments, so they go in as they are.
+        if self._tensors().keys() != blank._tensors().keys():
             return attributes
         ours = vars(blank).keys() - vars(nn.Module()).keys()
         return {
@@ -60,12 +61,12 @@ class StoredModule(nn.Module):
 
     def __copy__(self) -> "StoredModule":
         twin = object.__new__(type(self))
-        vars(twin).update(super().__getstate__())
+        vars(twin).update(nn.Module.__getstate__(self))
         return twin
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "StoredModule":
         twin = memo[id(self)] = object.__new__(type(self))
-        vars(twin).update(copy.deepcopy(super().__getstate__(), memo))
+        vars(twin).update(copy.deepcopy(nn.Module.__getstate__(self), memo))
         return twin
 
     def _tensors(self) -> dict[str, Tensor]:
@@ -75,12 +76,3 @@ class StoredModule(nn.Module):
 def check_format(version: int, what: str) -> None:
     if version > FORMAT:
         raise ValueError(f"{what} was stored in format {version}, and this seafec reads up to {FORMAT}: upgrade seafec")
-
-
-def _outline(layer: StoredModule) -> list[Any]:
-    children = [
-        (name, type(child), bool(child._forward_hooks or child._forward_pre_hooks or child._backward_hooks))
-        for name, child in layer.named_modules()
-        if name
-    ]
-    return [children, sorted(layer._tensors())]

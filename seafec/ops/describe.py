@@ -1,63 +1,45 @@
-"""Hand a SCARF, MEFE or SEAFEC to the fused op, and update its norms from what comes back.
+"""Read an unmodified SCARF, MEFE or SEAFEC into the fused op's arguments, and update its norms from what comes back.
 
 Children and tensors are read from the modules' own dicts, since attribute lookups would take longer than the kernels.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
-import torch
-import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
-from seafec.ops import layer as op
 from seafec.ops import norms
 from seafec.ops.dispatch import compute_dtype
 from seafec.ops.spec import Spec
+from seafec.ops.torch_private import foreach_add_, foreach_lerp_
+from seafec.ops.unmodified import stand_in
 
 
-def run_fused(layer: nn.Module, x: Tensor, backend: str) -> Tensor:
-    """The layer before its bias, in the layout of `x`."""
-    spec, parameters, buffers, every_norm = describe(layer, x)
-    y, statistics = op.run(backend, spec, x, parameters, buffers)
-    if any(spec.batched):
-        _track(spec, every_norm, statistics)
-    return y
+def branches(layer: Any) -> tuple[Any, Any]:
+    """The layer's SCARF and its MEFE. Either may be the layer itself, or None."""
+    children = layer._modules
+    return (
+        children.get("scarf", layer if "expand" in children else None),
+        children.get("mefe", layer if "context" in children else None),
+    )
 
 
 def describe(layer: Any, x: Tensor) -> tuple[Spec, list[Tensor], list[Tensor], list[Any]]:
     """The layer's spec, its parameters and buffers in the op's order, and its norms."""
-    children = layer._modules
-    scarf = children.get("scarf", layer if "expand" in children else None)
-    mefe = children.get("mefe", layer if "context" in children else None)
-    parameters, every_norm, span, normed = [], [], 0, False
-    if scarf is not None:
-        parts = scarf._modules
-        parameters += _parameters("weight", [parts[name] for name in ("project", "expand", "attend", "eca", "act")])
-        span, normed = parts["eca"].kernel_size[0], parts.get("norm") is not None
-        if normed:
-            every_norm.append(parts["norm"])
-        else:
-            parameters += _parameters("bias", [parts["expand"]])
-    if mefe is not None:
-        parts = mefe._modules
-        contexts = [context._modules for context in parts["context"]._modules.values()]
-        parameters += _parameters("weight", [parts["fuse"], parts["mix"], parts["edge"]])
-        parameters += _parameters("weight", [context[name] for name in ("reduce", "spread") for context in contexts])
-        every_norm += [context[name] for name in ("reduce_norm", "spread_norm") for context in contexts]
-        every_norm.append(parts["norm"])
-    buffers = _running(every_norm)
-    if "scarf" in children:
-        parameters += _parameters("logit_offset", [layer])
-        buffers.append(layer._buffers["start_logit"])
-    parameters += _parameters("weight", every_norm) + _parameters("bias", every_norm)
+    (scarf, mefe), (slots, every_norm) = branches(layer), _slots(layer)
+    # DataParallel and FSDP put plain attributes in the parameters' place.
+    parameters = [part._parameters[name] if name in part._parameters else getattr(part, name) for part, name in slots]
+    buffers = _running(every_norm) + ([layer._buffers["start_logit"]] if "scarf" in layer._modules else [])
 
+    span = 0 if scarf is None else scarf._modules["eca"].kernel_size[0]
+    normed = scarf is not None and scarf._modules.get("norm") is not None
     scales, grid = ((), False) if mefe is None else (mefe.scales, mefe.pooling == "grid")
     # MEFE's last norm spans the scales, and counts once for each.
     entries = every_norm + every_norm[-1:] * (len(scales) - 1)
     structure = layer.in_channels, layer.out_channels, layer.groups, layer.geometry, span, normed, scales, grid
     eps = tuple([float(norm.eps) for norm in entries])
     batched = tuple([norm.training for norm in entries])
-    shared = tuple([_group_name(norm) if type(norm) is nn.SyncBatchNorm else "" for norm in entries])
+    shared = ("",) * len(entries)
     spec = Spec(*structure, compute_dtype(x), eps, batched, shared)
     if any(batched) and x.shape[0] == 1:
         counts = spec.norm_counts(1, layer.geometry.output_size(x.shape[2]), layer.geometry.output_size(x.shape[3]))
@@ -66,31 +48,55 @@ def describe(layer: Any, x: Tensor) -> tuple[Spec, list[Tensor], list[Tensor], l
     return spec, parameters, buffers, every_norm
 
 
-def _parameters(name: str, modules: list[Any]) -> list[Tensor]:
-    # DataParallel and FSDP put plain attributes in the parameters' place.
-    return [module._parameters[name] if name in module._parameters else getattr(module, name) for module in modules]
+def as_described(layer: Any, spec: Spec, parameters: Sequence[Tensor]) -> Any:
+    """A stand-in for `layer` as `describe` found it, whatever has become of its parameters and modes since."""
+    twin = stand_in(layer)
+    slots, every_norm = _slots(twin)
+    for (part, name), parameter in zip(slots, parameters, strict=True):
+        vars(part)[name] = parameter
+    for norm, batched in zip(every_norm, spec.batched, strict=False):
+        norm.training = batched
+        # Copies, in the parameters' dtype, which a later batch does not move.
+        norm.running_mean, norm.running_var = (t.to(norm.weight.dtype, copy=True) for t in _running([norm]))
+    return twin
 
 
-def _running(every_norm: list[Any]) -> list[Tensor]:
-    return [norm._buffers[name] for name in ("running_mean", "running_var") for norm in every_norm]
-
-
-def _group_name(norm: nn.SyncBatchNorm) -> str:
-    if not (norm.training and norms.is_synchronised(norm)):
-        return ""
-    return (norm.process_group or dist.group.WORLD).group_name  # type: ignore[union-attr]
-
-
-def _track(spec: Spec, every_norm: list[Any], statistics: Tensor) -> None:
+def track(spec: Spec, every_norm: list[Any], statistics: Tensor) -> None:
     """Move the running statistics toward the batch's."""
     running = _running(every_norm)
     batch = statistics.split_with_sizes([tensor.shape[0] for tensor in running])
     momentum = every_norm[0].momentum
     alike = all(norm.momentum == momentum for norm in every_norm) and all(t.dtype == statistics.dtype for t in running)
     if alike and momentum is not None and all(spec.batched):
-        torch._foreach_add_([norm._buffers["num_batches_tracked"] for norm in every_norm], 1)
-        torch._foreach_lerp_(running, batch, momentum)
+        foreach_add_([norm._buffers["num_batches_tracked"] for norm in every_norm], 1)
+        foreach_lerp_(running, batch, momentum)
         return
     for index, norm in enumerate(every_norm):
         if spec.batched[index]:
             norms.update(norm, batch[index], batch[len(every_norm) + index])
+
+
+def _slots(layer: Any) -> tuple[list[tuple[Any, str]], list[Any]]:
+    """Each of the op's parameters as a module and a name, and the norms."""
+    (scarf, mefe), slots, every_norm = branches(layer), [], []
+    if scarf is not None:
+        parts = scarf._modules
+        slots += [(parts[name], "weight") for name in ("project", "expand", "attend", "eca", "act")]
+        if parts.get("norm") is None:
+            slots.append((parts["expand"], "bias"))
+        else:
+            every_norm.append(parts["norm"])
+    if mefe is not None:
+        parts = mefe._modules
+        contexts = [context._modules for context in parts["context"]._modules.values()]
+        slots += [(parts[name], "weight") for name in ("fuse", "mix", "edge")]
+        slots += [(context[name], "weight") for name in ("reduce", "spread") for context in contexts]
+        every_norm += [context[name] for name in ("reduce_norm", "spread_norm") for context in contexts]
+        every_norm.append(parts["norm"])
+    if "scarf" in layer._modules:
+        slots.append((layer, "logit_offset"))
+    return slots + [(norm, name) for name in ("weight", "bias") for norm in every_norm], every_norm
+
+
+def _running(every_norm: list[Any]) -> list[Tensor]:
+    return [norm._buffers[name] for name in ("running_mean", "running_var") for norm in every_norm]

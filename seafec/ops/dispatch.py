@@ -1,25 +1,29 @@
-"""Decide which implementation runs a layer, and say why another cannot."""
+"""Decide which backend runs a layer, and say why another cannot."""
 
 import importlib
 import sys
-from collections.abc import Callable, Iterator, Sequence
+import warnings
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from types import ModuleType
+from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
-from torch.autograd import forward_ad
-from torch.nn.modules import module as module_globals
+from torch import Tensor
+
+from seafec.ops.norms import shares_statistics
+from seafec.ops.torch_private import constant_when_compiled, has_global_hooks, is_traced, is_watched
+from seafec.ops.unmodified import Checked, why_modified
 
 PACKAGES = {"numba": "seafec.ops.cpu", "triton": "seafec.ops.gpu"}
 BACKENDS = ("auto", "reference", *PACKAGES)
 #: By backend and whether it is chosen automatically. Beyond these, compiling takes minutes.
 LARGEST_KERNEL = {("numba", True): 7, ("numba", False): 7, ("triton", True): 3, ("triton", False): 7}
 
-# Process-wide, like torch's own backend flags, so that autograd's threads see it.
-_forced = "auto"
-_import_errors: dict[str, str] = {}
-_HAS_EXPORT_FLAG = hasattr(torch.compiler, "_is_exporting_flag")  # torch 2.6 has none
+# Process-wide, like torch's own backend flags, so that autograd's threads see it. The newest open block decides.
+_blocks: list[tuple[str, object]] = [("auto", None)]
+#: Why a backend cannot be imported or compiled in this process.
+_failures: dict[str, str] = {}
 
 
 class BackendError(RuntimeError):
@@ -30,74 +34,53 @@ class KernelError(BackendError):
     """A kernel could not be compiled. Nothing has been written yet, so the reference path can take over."""
 
 
+class Choice(NamedTuple):
+    backend: str
+    #: Why no fused backend runs, or "".
+    reason: str = ""
+    #: Whether the layer has to call its own children, once and on the whole input.
+    as_written: bool = False
+
+
+#: Lists to which `choose` adds each layer and its choice.
+observers: list[list[tuple[Checked, Choice]]] = []
+
+
 @contextmanager
 def backend(name: str) -> Iterator[None]:
     """Force `"reference"`, `"numba"` or `"triton"` inside a `with` block. The default is `"auto"`."""
-    global _forced
     if name not in BACKENDS:
         raise ValueError(f"unknown backend {name!r}: choose from {', '.join(BACKENDS)}")
-    previous, _forced = _forced, name
+    _blocks.append(block := (name, object()))
     try:
         yield
     finally:
-        _forced = previous
+        _blocks.remove(block)
 
 
-def choose(
-    layer: nn.Module, x: Tensor, knows: Callable[[nn.Module], bool], backends: Sequence[str] = tuple(PACKAGES)
-) -> str:
-    """Name the backend that runs `layer` on `x`.
-
-    `knows` says whether the layer's fused ops can stand in for a child module, and `backends` have those ops.
-    """
-    if _forced == "reference":
-        return _forced
-    reason = why_plain(layer, x, knows)
-    if _forced == "auto":
-        if reason:
-            return "reference"
-        name = "numba" if x.is_cpu else "triton"
-        return "reference" if _why_not(name, layer, x, backends) else name
-    reason = reason or _why_not(_forced, layer, x, backends)
-    if reason:
-        raise BackendError(f"the {_forced} backend cannot run {type(layer).__name__}: {reason}")
-    return _forced
+def choose(layer: Checked, x: Tensor, backends: Sequence[str] = tuple(PACKAGES)) -> Choice:
+    """How `layer` runs on `x`, where `backends` have kernels for it."""
+    if layer.is_stand_in:
+        return Choice("reference", as_written=True)
+    asked, reason = _blocks[-1][0], _why_as_written(layer, x)
+    name, as_written = asked if asked != "auto" else "numba" if reason or x.is_cpu else "triton", bool(reason)
+    if not reason:
+        reason = "it was asked for" if name == "reference" else _why_not(name, layer, x, backends, asked != "auto")
+    if reason and asked in PACKAGES:
+        raise BackendError(f"the {name} backend cannot run {type(layer).__name__}: {reason}")
+    choice = Choice("reference" if reason else name, reason, as_written)
+    for seen in observers:
+        seen.append((layer, choice))
+    return choice
 
 
-def why_plain(layer: nn.Module, x: Tensor, knows: Callable[[nn.Module], bool]) -> str:
-    """Say why `layer` has to call its children one plain torch op at a time, or return "" if it need not."""
-    if is_traced(x):
-        return "it is being traced, exported or transformed"
-    if module_globals._global_forward_hooks or module_globals._global_forward_pre_hooks:
-        return "a global module hook is registered"
-    children = list(layer._modules.values())
-    for child in children:
-        if child is None:
-            continue
-        if child._forward_hooks or child._forward_pre_hooks or child._backward_hooks or child._backward_pre_hooks:
-            return f"a {type(child).__name__} inside it has a hook"
-        if not knows(child) or "forward" in child.__dict__:
-            return f"a {type(child).__name__} inside it is not the module that it was built with"
-        children.extend(child._modules.values())
-    return ""
-
-
-def is_traced(x: Tensor) -> bool:
-    """Whether something other than `torch.compile` is recording or transforming the ops on `x`."""
-    if torch.compiler.is_dynamo_compiling():
-        # The public is_exporting() is also true under torch.compile in some releases.
-        return torch.compiler._is_exporting_flag if _HAS_EXPORT_FLAG else _dynamo_is_exporting()
-    return (
-        type(x) not in (Tensor, nn.Parameter)
-        or torch._C._get_tracing_state() is not None
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-    )
-
-
-def _dynamo_is_exporting() -> bool:
-    return bool(torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().export)
+def give_up(name: str, error: Exception) -> None:
+    """Under `auto`, leave a backend that has failed, with one warning."""
+    if _blocks[-1][0] == name:
+        raise error
+    if name not in _failures:
+        _failures[name] = f"the {name} kernels failed ({type(error).__name__}: {error})"
+        warnings.warn(f"seafec takes the slower reference path, since {_failures[name]}", RuntimeWarning, stacklevel=2)
 
 
 def compute_dtype(x: Tensor) -> torch.dtype:
@@ -110,39 +93,52 @@ def compute_dtype(x: Tensor) -> torch.dtype:
 
 def load(name: str) -> ModuleType:
     """Import a backend's module, once."""
-    return sys.modules.get(name) or importlib.import_module(name)
+    try:
+        return sys.modules.get(name) or importlib.import_module(name)
+    except Exception as error:  # the kernels reach into their compiler, which can change in any way
+        raise KernelError(f"{name} cannot be imported: {error!r}") from error
 
 
-def _why_not(name: str, layer: nn.Module, x: Tensor, backends: Sequence[str]) -> str:
+def _why_as_written(layer: Checked, x: Tensor) -> str:
+    if is_traced(x):
+        return "it is being traced, exported or transformed"
+    return "a global module hook is registered" if has_global_hooks() else why_modified(layer)
+
+
+def _why_not(name: str, layer: Checked, x: Tensor, backends: Sequence[str], forced: bool) -> str:
     if name not in backends:
-        return "it has no kernels for this layer"
+        return f"{name} has no kernels for this layer"
+    if is_watched():
+        return "a dispatch mode is watching every op"
     if x.dtype not in (torch.float32, torch.bfloat16, torch.float16):
-        return f"it does not compute in {x.dtype}"
+        return f"the kernels do not compute in {x.dtype}"
     if x.numel() == 0:
         return "the input is empty"
-    kernel_size, largest = getattr(layer, "kernel_size", (1,))[0], LARGEST_KERNEL[name, _forced == "auto"]
+    if shares_statistics(layer):  # and ranks that chose differently would wait for each other forever
+        return "its norms share statistics between processes"
+    kernel_size, largest = getattr(layer, "kernel_size", (1,))[0], LARGEST_KERNEL[name, not forced]
     if kernel_size > largest:
-        return f"its kernels are unrolled over the taps, up to {largest}x{largest}"
+        return f"the kernels are unrolled over the taps, up to {largest}x{largest}"
     if name == "triton" and x.numel() // x.shape[1] >= 2**30:
         return "the batch has 2**30 pixels or more"
+    if reason := why_not_on(name, x.device, forced):
+        return reason
     weight = [*layer.parameters(), x][0] if torch.compiler.is_compiling() else next(layer.parameters(), x)
     if weight.device != x.device or (weight.dtype != x.dtype and not torch.is_autocast_enabled(x.device.type)):
         return f"the input is {x.dtype} on {x.device}, but the weights are {weight.dtype} on {weight.device}"
-    return why_not_on(name, x.device, _forced != "auto")
+    return ""
 
 
+@constant_when_compiled
 def why_not_on(name: str, device: torch.device, forced: bool) -> str:
+    """Say why a backend cannot run on `device`, or return "" if it can."""
     if not forced and device.type not in ("cpu", "cuda"):
-        return f"it does not run on {device}"
-    if name not in _import_errors:
-        try:
-            load(PACKAGES[name])
-            _import_errors[name] = ""
-        except ImportError as error:
-            _import_errors[name] = f"it cannot be imported ({error})"
-    return _import_errors[name] or load(PACKAGES[name]).why_not(device, forced)
-
-
-# What torch.compiler.assume_constant_result does, without the second that importing dynamo takes.
-why_not_on._dynamo_marked_constant = True  # type: ignore[attr-defined]
-_dynamo_is_exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]
+        return f"there are no kernels for {device}"
+    if name in _failures:
+        return _failures[name]
+    try:
+        return load(PACKAGES[name]).why_not(device, forced)
+    except KernelError as error:
+        if not forced:
+            give_up(name, error)
+        return _failures.get(name, str(error))

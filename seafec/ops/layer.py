@@ -2,12 +2,12 @@
 
 A backend's module `entry` implements it as
 
-    forward(spec, channels_last, x, tensors) -> [y, statistics, *kept]
+    forward(spec, channels_last, x, tensors) -> [y, statistics, *saved]
     infer(spec, channels_last, x, tensors) -> [y, statistics, ...], where no backward pass follows
-    backward(spec, channels_last, x, tensors, kept, upstream) -> [x's gradient, the parameters' in one vector]
+    backward(spec, channels_last, x, tensors, saved, upstream) -> [x's gradient, the parameters' in one vector]
 
 `tensors` are the layer's parameters and then its buffers, in the order of `Spec`. `statistics` holds the norms' batch
-means and then their unbiased variances, and `kept` whatever the backend's backward pass reuses.
+means and then their unbiased variances, and `saved` whatever the backend's backward pass reuses.
 """
 
 from collections.abc import Sequence
@@ -16,24 +16,28 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._utils import _unflatten_dense_tensors
 
-from seafec.ops import functional
-from seafec.ops.dispatch import PACKAGES, load
+from seafec.ops.describe import as_described, describe, track
+from seafec.ops.dispatch import PACKAGES, KernelError, give_up, load
 from seafec.ops.library import LIBRARY, partial_gradients
 from seafec.ops.spec import Spec
+from seafec.ops.torch_private import unflatten_tensors, without_autocast
 
 
-def run(backend: str, spec: Spec, x: Tensor, parameters: list[Tensor], buffers: list[Tensor]) -> Sequence[Tensor]:
-    """The output in the layout of `x`, and the statistics."""
+def run(backend: str, layer: Any, x: Tensor) -> Tensor:
+    """`layer.reference(x)`, in the memory format of `x`."""
+    (spec, parameters, buffers, every_norm), last = describe(layer, x), is_channels_last(x)
     if torch.compiler.is_compiling():
-        # The caller updates the buffers in place, and the backward pass is given them too.
+        # The buffers are about to be updated in place, and the backward pass is given them too.
         copies = [buffer.clone() for buffer in buffers]
-        return torch.ops.seafec.layer(x, parameters, copies, backend, is_channels_last(x), *spec.flatten())[:2]
-    # The dispatcher takes longer over this many tensors than a small layer takes to run.
-    if torch.is_grad_enabled():
-        return _Eager.apply(backend, spec, buffers, x, *parameters)
-    return _call(backend, "infer", spec, is_channels_last(x), x, parameters + buffers)[:2]
+        outputs = torch.ops.seafec.layer(x, parameters, copies, backend, last, *spec.flatten())
+    elif torch.is_grad_enabled():  # the dispatcher takes longer over this many tensors than a small layer takes to run
+        outputs = _Eager.apply(layer, (backend, spec, last, buffers), x, *parameters)
+    else:
+        outputs = _call(backend, "infer", spec, last, x, parameters + buffers)
+    if any(spec.batched):
+        track(spec, every_norm, outputs[1])
+    return outputs[0]
 
 
 def is_channels_last(x: Tensor) -> bool:
@@ -45,7 +49,7 @@ def _entry(backend: str) -> ModuleType:
 
 
 def _call(backend: str, function: str, *arguments: Any) -> list[Tensor]:
-    with torch._C._DisableAutocast():
+    with without_autocast():
         return getattr(_entry(backend), function)(*arguments)
 
 
@@ -56,36 +60,38 @@ def _remember(ctx: Any, call: tuple[Any, ...], x: Tensor, parameters: Sequence[T
     ctx.save_for_backward(x, *parameters, *outputs[2:])
 
 
-def _gradients(ctx: Any, upstream: Tensor | None, eager: bool) -> Sequence[Tensor | None]:
-    (backend, spec, channels_last, buffers), (x, *saved) = ctx.call, ctx.saved_tensors
-    parameters, kept = saved[: ctx.count], saved[ctx.count :]
-    if upstream is None:
-        return [None] * (1 + ctx.count)
-    if torch.is_grad_enabled():
-        return partial_gradients(
-            lambda x, *rest: [functional.layer(spec, x, [*rest, *buffers])], [x, *parameters], [upstream]
-        )
-    if eager:
-        x_grad, flat = _call(backend, "backward", spec, channels_last, x, parameters + buffers, kept, upstream)
-        return x_grad, *_unflatten_dense_tensors(flat, parameters)
-    call = x, parameters, buffers, backend, channels_last, *spec.flatten()
-    x_grad, flat = torch.ops.seafec.layer_backward(kept, upstream, *call)
-    pieces = flat.split([parameter.numel() for parameter in parameters])
-    return x_grad, *(piece.view(like.shape).clone() for piece, like in zip(pieces, parameters, strict=True))
+def _strided_like(grad: Tensor, parameter: Tensor) -> Tensor:
+    """Channels-last changes only the strides of our weights' unit axes, but DistributedDataParallel compares those."""
+    strides = parameter.stride()
+    return grad if grad.stride() == strides or not parameter.is_contiguous() else grad.as_strided(grad.shape, strides)
 
 
 class _Eager(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, backend: str, spec: Spec, buffers: list[Tensor], x: Tensor, *parameters: Tensor) -> Any:
-        last = is_channels_last(x)
+    def forward(ctx: Any, layer: Any, call: tuple[Any, ...], x: Tensor, *parameters: Tensor) -> Any:
+        ctx.layer, (backend, spec, last, buffers) = layer, call
         outputs = _call(backend, "forward", spec, last, x, [*parameters, *buffers])
-        _remember(ctx, (backend, spec, last, buffers), x, parameters, outputs)
+        _remember(ctx, call, x, parameters, outputs)
         ctx.mark_non_differentiable(outputs[1])
         return outputs[0], outputs[1]
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
-        return None, None, None, *_gradients(ctx, upstream, eager=True)
+        (backend, spec, last, buffers), (x, *tensors) = ctx.call, ctx.saved_tensors
+        parameters, saved = tensors[: ctx.count], tensors[ctx.count :]
+        if upstream is None:
+            return (None,) * (3 + ctx.count)
+        if not torch.is_grad_enabled():
+            try:
+                x_grad, flat = _call(backend, "backward", spec, last, x, parameters + buffers, saved, upstream)
+                return None, None, x_grad, *map(_strided_like, unflatten_tensors(flat, parameters), parameters)
+            except KernelError as error:
+                give_up(backend, error)
+
+        def reference(x: Tensor, *parameters: Tensor) -> list[Tensor]:
+            return [as_described(ctx.layer, spec, parameters).reference(x)]
+
+        return None, None, *partial_gradients(reference, [x, *parameters], [upstream])
 
 
 # The same as `torch.library` ops, for torch.compile.
@@ -95,9 +101,9 @@ def _op(x: Tensor, parameters: list[Tensor], buffers: list[Tensor], backend: str
     return _call(backend, "forward", Spec.unflatten(*spec), last, x, parameters + buffers)
 
 
-def _backward_op(kept: list[Tensor], upstream: Tensor, *call: Any) -> list[Tensor]:
+def _backward_op(saved: list[Tensor], upstream: Tensor, *call: Any) -> list[Tensor]:
     x, parameters, buffers, backend, last, *spec = call
-    return _call(backend, "backward", Spec.unflatten(*spec), last, x, parameters + buffers, kept, upstream)
+    return _call(backend, "backward", Spec.unflatten(*spec), last, x, parameters + buffers, saved, upstream)
 
 
 def _fake(x: Tensor, parameters: list[Tensor], buffers: list[Tensor], backend: str, last: bool, *fields: Any) -> Any:
@@ -107,7 +113,7 @@ def _fake(x: Tensor, parameters: list[Tensor], buffers: list[Tensor], backend: s
     return [y, statistics, *entry.empty_saved(spec, x, tensors)]
 
 
-def _fake_backward(kept: list[Tensor], upstream: Tensor, *call: Any) -> list[Tensor]:
+def _fake_backward(saved: list[Tensor], upstream: Tensor, *call: Any) -> list[Tensor]:
     x, parameters, buffers, backend, last, *_ = call
     size, dtype = (
         sum(parameter.numel() for parameter in parameters),
@@ -129,8 +135,14 @@ def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> N
 
 
 def _op_gradients(ctx: Any, grads: list[Tensor | None]) -> tuple[Any, ...]:
-    x_grad, *parameter_grads = _gradients(ctx, grads[0], eager=False)
-    return x_grad, parameter_grads, *ctx.no_gradients
+    (backend, spec, last, buffers), (x, *tensors) = ctx.call, ctx.saved_tensors
+    parameters, saved = tensors[: ctx.count], tensors[ctx.count :]
+    if grads[0] is None:
+        return None, [None] * ctx.count, *ctx.no_gradients
+    call = x, parameters, buffers, backend, last, *spec.flatten()
+    x_grad, flat = torch.ops.seafec.layer_backward(saved, grads[0], *call)
+    pieces = zip(flat.split([parameter.numel() for parameter in parameters]), parameters, strict=True)
+    return x_grad, [piece.view(like.shape).clone() for piece, like in pieces], *ctx.no_gradients
 
 
 _CALL = (
@@ -138,7 +150,7 @@ _CALL = (
     "int[] sizes, bool[] flags, int[] scales, ScalarType dtype, float[] eps, str shared"
 )
 LIBRARY.define(f"layer({_CALL}) -> Tensor[]")
-LIBRARY.define(f"layer_backward(Tensor[] kept, Tensor upstream, {_CALL}) -> Tensor[]")
+LIBRARY.define(f"layer_backward(Tensor[] saved, Tensor upstream, {_CALL}) -> Tensor[]")
 LIBRARY.impl("layer", _op, "CompositeExplicitAutograd")
 LIBRARY.impl("layer_backward", _backward_op, "CompositeExplicitAutograd")
 torch.library.register_fake("seafec::layer", _fake, lib=LIBRARY)

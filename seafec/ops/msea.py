@@ -28,7 +28,6 @@ def _depthwise_reference(x: Tensor, filters: Tensor, bias: Tensor, dilation: int
 depthwise = FusedOp(
     "depthwise",
     "Tensor x, Tensor filters, Tensor bias, int dilation",
-    family="msea",
     fake=lambda x, *_: [x.new_empty(x.shape)],
     reference=_depthwise_reference,
 )
@@ -49,10 +48,9 @@ def _norm_act_reference(x: Tensor, weight: Tensor, bias: Tensor, eps: float, slo
 norm_act = FusedOp(
     "norm_act",
     "Tensor x, Tensor weight, Tensor bias, float eps, float slope",
-    family="msea",
     fake=_norm_act_fake,
     reference=_norm_act_reference,
-    kept=1,
+    saved=1,
 )
 
 STEPS: dict[str, Callable[[Tensor, Any], Tensor]] = {
@@ -72,7 +70,6 @@ def plain_pointwise(x: Tensor, weight: Tensor, bias: Tensor | None, then: str, o
 pointwise = FusedOp(
     "pointwise",
     "Tensor x, Tensor weight, Tensor? bias, str then, Tensor? other",
-    family="msea",
     fake=lambda x, weight, *_: [x.new_empty((*x.shape[:-1], weight.shape[0]))],
     reference=lambda *arguments: [plain_pointwise(*arguments)],
 )

@@ -73,7 +73,7 @@ def test_a_resized_weight_is_not_read_out_of_bounds(layer, x):
 def test_flop_counter_sees_the_literal_layers_work(layer, x):
     counts = []
     for module in (layer, literal_twin(layer)):
-        with FlopCounterMode(display=False) as counter:
+        with FlopCounterMode(display=False) as counter, torch.no_grad():
             module(x)
         counts.append(counter.get_total_flops())
     assert counts[0] == counts[1]
@@ -110,7 +110,7 @@ def test_a_pickle_names_only_the_public_class(layer):
     layer.f, layer.mefe.fuse.weight.requires_grad = -1, False
     data = pickle.dumps(layer, protocol=2)
     assert {name for op, name, _ in pickletools.genops(data) if op.name == "GLOBAL" and "seafec" in name} == {
-        "seafec SEAFEC"
+        "seafec.layers.seafec SEAFEC"
     }
     clone = pickle.loads(data)
     assert clone.f == -1 and not clone.mefe.fuse.weight.requires_grad and repr(clone) == repr(layer)

@@ -10,7 +10,7 @@ from torch import nn
 
 import seafec
 from seafec import EEBA, MSCA, MSEANet
-from seafec.models import msea_net
+from seafec.ops import msea_net
 from seafec.ops.msea import STEPS, depthwise, norm_act, pointwise
 from tests import literal
 from tests.parity import error
@@ -21,7 +21,7 @@ shapes = st.tuples(st.integers(1, 3), st.integers(1, 40), st.integers(1, 75), st
 def assert_op_matches(op, *arguments):
     tensors = [value.requires_grad_() for value in arguments if torch.is_tensor(value)]
     (expected,) = op.reference(*(value.double() if torch.is_tensor(value) else value for value in arguments))
-    actual, upstream = op("numba", *arguments)[0], torch.randn(expected.shape)
+    actual, upstream = op(*arguments)[0], torch.randn(expected.shape)
     assert error(actual, expected) < 1e-5
     pairs = zip(
         torch.autograd.grad(actual, tensors, upstream), torch.autograd.grad(expected, tensors, upstream), strict=True
@@ -59,17 +59,17 @@ def test_pointwise_passes_opcheck_and_keeps_nan():
     x, weight, bias, other = (
         torch.randn(size, requires_grad=True) for size in ((1, 3, 5, 9), (33, 9), (33,), (1, 3, 5, 33))
     )
-    torch.library.opcheck(pointwise.forward, ("numba", x, weight, bias, "plus", other))
+    torch.library.opcheck(pointwise.forward, (x, weight, bias, "plus", other))
     x.data[0, 1, 2, 3] = float("nan")
-    assert pointwise("numba", x, weight, bias, "relu", None)[0].isnan().sum() == 33
+    assert pointwise(x, weight, bias, "relu", None)[0].isnan().sum() == 33
 
 
 def test_norm_keeps_the_variance_of_a_large_nearly_flat_map():
     x, weight, bias = 100 + torch.randn(1, 750, 750, 2), torch.ones(2), torch.zeros(2)
     x[0, 0, 0] = 0
     (expected,) = norm_act.reference(x.double(), weight, bias, 1e-5, 1.0)
-    assert error(norm_act("numba", x, weight, bias, 1e-5, 1.0)[0], expected) < 2e-5
-    assert not norm_act("numba", torch.full_like(x, 100.1), weight, bias, 1e-5, 1.0)[0].any()
+    assert error(norm_act(x, weight, bias, 1e-5, 1.0)[0], expected) < 2e-5
+    assert not norm_act(torch.full_like(x, 100.1), weight, bias, 1e-5, 1.0)[0].any()
 
 
 @pytest.mark.parametrize(
@@ -79,7 +79,7 @@ def test_norm_keeps_the_variance_of_a_large_nearly_flat_map():
 )
 def test_opcheck(op, weight, options):
     tensors = [torch.randn(shape, requires_grad=True) for shape in ((2, 5, 6, 9), weight, (9,))]
-    torch.library.opcheck(op.forward, ("numba", *tensors, *options))
+    torch.library.opcheck(op.forward, (*tensors, *options))
 
 
 def worst_gradient_error(ours, twin, x):
@@ -125,7 +125,7 @@ def test_whole_block_program(width, shape, threads, monkeypatch):
     for parameter in ours.parameters():
         parameter += 0.1 * torch.randn_like(parameter)
     twin.double().load_state_dict(ours.state_dict())
-    monkeypatch.delattr(type(ours.spa), "fused")  # so that the steps cannot run one by one
+    monkeypatch.delattr(msea_net, "_spa")  # so that the steps cannot run one by one
     torch.set_num_threads(threads)
     try:
         for layout in torch.contiguous_format, torch.channels_last:

@@ -83,6 +83,6 @@ def test_bad_arguments_are_named(net):
     with pytest.raises(ValueError, match="multiple of 4, not 10"):
         MSCA(3, 10)
     with pytest.raises(ValueError, match="num_classes"):
-        MSEANet(0)
+        MSEANet(-1)
     with pytest.raises(ValueError, match=r"5 bands.*\(1, 32, 32, 5\)"):
         net(torch.randn(1, 32, 32, 5))

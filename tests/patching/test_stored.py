@@ -34,7 +34,7 @@ def from_state_dict():
 
 
 def from_pickle():
-    needed = [nn.Sequential, seafec.SEAFEC, seafec.SCARF, seafec.MEFE, set]
+    needed = [nn.Sequential, set, *((getattr(seafec, name), f"seafec.{name}") for name in ("SEAFEC", "SCARF", "MEFE"))]
     allowed = torch.serialization.get_safe_globals()
     # On leaving, torch forgets what it was given, even if an adapter had allowed it for good.
     with torch.serialization.safe_globals([kind for kind in needed if kind not in allowed]):

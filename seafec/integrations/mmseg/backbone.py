@@ -2,7 +2,7 @@
 
 from mmengine.model import BaseModule
 from mmseg.registry import MODELS
-from torch import Tensor, nn
+from torch import Tensor
 
 from seafec.models import MSEANet
 
@@ -23,8 +23,7 @@ class MSEANetBackbone(BaseModule):
         init_cfg: dict | list[dict] | None = None,
     ) -> None:
         super().__init__(init_cfg)
-        self.net = MSEANet(1, in_channels, msca_encoder=msca_encoder, msca_decoder=msca_decoder, eeba=eeba)
-        self.net.add_module("head", nn.Identity())
+        self.net = MSEANet(0, in_channels, msca_encoder=msca_encoder, msca_decoder=msca_decoder, eeba=eeba)
 
     def forward(self, image: Tensor) -> tuple[Tensor]:
         return (self.net(image),)

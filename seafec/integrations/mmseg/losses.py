@@ -40,17 +40,22 @@ class DiceFocalLoss(nn.Module):
 class WeightedCrossEntropyLoss(nn.Module):
     """Cross-entropy with class weights. mmseg's own fails on them as soon as a crop is padded with label 255."""
 
+    class_weight: Tensor
+
     def __init__(self, class_weight: Sequence[float], loss_weight: float = 1.0, loss_name: str = "loss_ce") -> None:
         super().__init__()
-        self.class_weight, self.loss_weight, self.loss_name = list(class_weight), loss_weight, loss_name
+        self.loss_weight, self.loss_name = loss_weight, loss_name
+        self.register_buffer("class_weight", torch.tensor(class_weight, dtype=torch.float32), persistent=False)
 
     def forward(
         self, logits: Tensor, target: Tensor, weight: Tensor | None = None, ignore_index: int = IGNORE
     ) -> Tensor:
         target = _sampled(target, weight, ignore_index)
-        weights = torch.tensor(self.class_weight, dtype=torch.float32, device=logits.device)
-        total = F.cross_entropy(logits.float(), target, weights, ignore_index=ignore_index, reduction="sum")
-        return self.loss_weight * total / weights[target[target != ignore_index]].sum().clamp_min(1e-12)
+        labelled = target != ignore_index
+        weights = self.class_weight.float()[target * labelled] * labelled
+        # On CUDA, cross_entropy's own sum over a map is not deterministic.
+        losses = F.cross_entropy(logits.float(), target, ignore_index=ignore_index, reduction="none")
+        return self.loss_weight * (weights * losses).sum() / weights.sum().clamp_min(1e-12)
 
 
 def _sampled(target: Tensor, weight: Tensor | None, ignore_index: int) -> Tensor:

@@ -26,8 +26,12 @@ def install() -> None:
     _wrap(BaseTrainer, training.build_optimizer)
     _wrap(dist, training.generate_ddp_file)
     _wrap(torch_utils, flops.get_flops)
-    released_name = SeafecConv, f"{__package__}.SeafecConv"  # in the checkpoints of 0.1.0
-    torch.serialization.add_safe_globals([SeafecConv, released_name, *LAYERS.values()])
+    # The checkpoints of 0.1.0 name the classes by these paths.
+    released = [
+        (SeafecConv, f"{__package__}.SeafecConv"),
+        *((cls, f"seafec.{cls.__name__}") for cls in LAYERS.values()),
+    ]
+    torch.serialization.add_safe_globals([SeafecConv, *LAYERS.values(), *released])
 
     register_finisher("ultralytics.nn.tasks.BaseModel", building.record)
     register_finisher("ultralytics.engine.model.Model", building.forget_stock_model)
