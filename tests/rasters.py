@@ -4,7 +4,10 @@ import struct
 import zlib
 
 import numpy as np
+import pyogrio
 import rasterio
+import rasterio.warp
+import shapely
 from PIL import Image
 from rasterio.transform import Affine
 
@@ -48,4 +51,16 @@ def turned(path, pixels, orientation, **options):
         entry = ("<" if data[0] == 73 else ">") + ("HHQH" if 43 in data[2:4] else "HHIH")
         assert struct.pack(entry, 296, 3, 1, 1) in data
         path.write_bytes(data.replace(struct.pack(entry, 296, 3, 1, 1), struct.pack(entry, 274, 3, 1, orientation)))
+    return path
+
+
+def write_layer(path, shapes, crs=PLACE["crs"], layer=None, **fields):
+    """Shapes that are given in the pixels of `PLACE`, saved in any coordinate system."""
+
+    def place(points):
+        return np.column_stack(rasterio.warp.transform(PLACE["crs"], crs, *PLACE["transform"] * points.T))
+
+    columns = [np.array(values, object if isinstance(values[0], str) else None) for values in fields.values()]
+    geometry = shapely.to_wkb(shapely.transform(shapes, place))
+    pyogrio.raw.write(path, geometry, columns, list(fields), crs=crs, layer=layer, geometry_type=shapes[0].geom_type)
     return path

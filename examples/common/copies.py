@@ -1,6 +1,6 @@
 """Find the photos that are copies of one another, so that none is trained on and then scored."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -15,12 +15,12 @@ from seafec.data.images import read_photo
 SIDE, BANDS, BLOCK = 64, 16, 512
 
 
-def copy_groups(paths: Sequence[Path], likeness: float = LIKENESS) -> list[int]:
+def copy_groups(paths: Sequence[Path], likeness: float = LIKENESS, read: Callable[[Path], np.ndarray] = read_photo) -> list[int]:
     """A number for each photo, which its copies share: saved anew, resized, brightened, mirrored or turned."""
     if likeness >= 1:
         return list(range(len(paths)))
     with ThreadPoolExecutor() as pool:
-        patterns = np.stack(list(pool.map(_pattern, paths)))
+        patterns = np.stack(list(pool.map(lambda path: _pattern(read(path)), paths)))
     groups = DisjointSet(range(len(paths)))
 
     # Mirrors change a pattern's signs and turns transpose it. What is left bounds the likeness in every pose.
@@ -59,9 +59,11 @@ def describe_copies(groups: Sequence[int]) -> str:
     )
 
 
-def _pattern(path: Path) -> np.ndarray:
+def _pattern(pixels: np.ndarray) -> np.ndarray:
     """The photo's low frequencies, of unit length. The finer ones weigh more, since all leaves share the coarse."""
-    grey = Image.fromarray(read_photo(path)).convert("L").resize((SIDE, SIDE), Image.Resampling.BOX)
+    photo = pixels.dtype == np.uint8 and pixels.shape[2] == 3
+    grey = Image.fromarray(pixels).convert("L") if photo else Image.fromarray(pixels.mean(2, np.float32))
+    grey = grey.resize((SIDE, SIDE), Image.Resampling.BOX)
     pattern = dctn(np.asarray(grey, np.float32), norm="ortho")[:BANDS, :BANDS] * np.hypot(*np.ogrid[:BANDS, :BANDS])
     return (pattern / max(np.linalg.norm(pattern), 1e-3)).astype(np.float32)
 

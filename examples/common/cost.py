@@ -47,7 +47,8 @@ def measure_cost(model: nn.Module, image_size: int) -> dict[str, float]:
 
 def _image(model: nn.Module, size: int) -> Tensor:
     weight = next(model.parameters())
-    return torch.rand(1, 3, size, size, device=weight.device, dtype=weight.dtype)
+    first = next(module for module in model.modules() if isinstance(module, nn.Conv2d))
+    return torch.rand(1, first.in_channels, size, size, device=weight.device, dtype=weight.dtype)
 
 
 @contextmanager

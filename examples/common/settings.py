@@ -20,7 +20,11 @@ def digest(files: Iterable[Path]) -> str:
     total = hashlib.sha256()
     for path in paths:
         total.update(os.fsencode(os.path.relpath(path, root)))
-        total.update(hashlib.sha256(Path(path).read_bytes()).digest())
+        content = hashlib.sha256()
+        with open(path, "rb") as file:
+            while chunk := file.read(2**24):  # a mosaic may not fit in memory
+                content.update(chunk)
+        total.update(content.digest())
     return total.hexdigest()[:16]
 
 

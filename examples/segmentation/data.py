@@ -9,20 +9,24 @@ import numpy as np
 from common.copies import copy_groups, describe_copies, join_groups
 from common.sweep import Run
 
+from seafec.data.folders import part_named
+from seafec.data.imagery import Imagery
 from seafec.data.masks import IGNORE, Pair, listed_pairs, read_masks
 from seafec.data.splits import Split, complete, k_folds, split
 
 WEED_NAMES = ("weed", "weeds")
 RATIOS = {"deeplabv3": (60, 20, 20), "msea-net": (80, 10, 10)}
-FOLDERS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
-FOLDERS |= dict.fromkeys(["val", "valid", "validation"], "val")
 
 
 class FieldData:
     def __init__(self, args: Namespace) -> None:
-        self.args, self.images = args, args.images.absolute()
-        found = read_masks(self.images, args.masks.absolute(), args.classes, snap=args.snap)
-        self.entries = found.legend.entries
+        self.args, self.mosaic = args, args.images.is_file()
+        area = args.area and str(args.area if args.area.name == "all" else args.area.absolute())
+        self.polygons = {"cache": str(args.out.absolute() / "polygons"), "tile": round(args.image_size / args.scale)}
+        self.polygons |= {"class_field": args.class_field, "area": area, "nodata": args.nodata, "block": args.block}
+        places = args.images.absolute(), args.masks.absolute()
+        found = read_masks(*places, args.classes, snap=args.snap, polygons=self.polygons)
+        self.images, self.entries = found.images, list(found.entries)
         self.weeds: list[str] = args.weeds or [name for name in found.legend.names if name.lower() in WEED_NAMES]
         if not self.weeds:
             if args.against_rest:
@@ -37,17 +41,21 @@ class FieldData:
         self.pairs, self.legend = self.masks.pairs, self.masks.legend
         if absent := [name for index, name in enumerate(self.legend.names) if not self.masks.pixels[index]]:
             raise ValueError(f"No mask holds the class {absent[0]!r}. There are {self.masks}")
-        self.copies = copy_groups([pair.photo for pair in self.pairs], args.likeness)
-        self.groups = join_groups(self.copies, self._groups(args.group)) if args.group else self.copies
+        photos, imagery = [pair.photo for pair in self.pairs], Imagery.measure(found.kinds)
+        # A mosaic's tiles are no copies, however alike its rows are.
+        self.copies = copy_groups(photos, 1 if self.mosaic else args.likeness, lambda path: imagery.read(path)[0])
+        pattern = "^[^/]+" if self.mosaic else args.group  # a block is a folder of tiles
+        self.groups = join_groups(self.copies, self._groups(pattern)) if pattern else self.copies
         self.lists = self._list_files(args.split) if args.split else {}
-        self.given = self._from_lists() if args.split else None if args.folds or args.group else self._from_folders()
+        self.given = self._from_lists() if args.split else None if args.folds or pattern else self._from_folders()
 
     def __str__(self) -> str:
         if self.given:
             unused = len(self.pairs) - sum(map(len, self.given.values()))
             how = "as given" + (f", leaving out {unused} photos that it does not list" if unused else "")
         else:
-            how = f"by {len(set(self.groups))} groups" if self.args.group else "by photo"
+            unit = "blocks" if self.mosaic else "groups"
+            how = f"by {len(set(self.groups))} {unit}" if self.mosaic or self.args.group else "by photo"
         return f"{self.masks}\nWeeds: {', '.join(self.weeds)}. Split {how}.{describe_copies(self.copies)}"
 
     @property
@@ -87,7 +95,9 @@ class FieldData:
         if not folder.is_dir():
             raise ValueError(f"--split {folder} is not a folder. It should hold train.txt, test.txt and maybe val.txt.")
         files = [file for file in sorted(folder.iterdir()) if file.suffix.lower() == ".txt"]
-        return {FOLDERS[file.stem.lower()]: file for file in files if file.stem.lower() in FOLDERS}
+        return {
+            part: file for file in sorted(files, key=lambda file: -len(file.name)) if (part := part_named(file.stem))
+        }
 
     def _from_lists(self) -> dict[str, list[int]]:
         if "train" not in self.lists or len(self.lists) < 2:
@@ -101,8 +111,8 @@ class FieldData:
     def _from_folders(self) -> dict[str, list[int]] | None:
         parts: dict[str, list[int]] = {}
         for index, pair in enumerate(self.pairs):
-            folders = self.name_of(pair).lower().split("/")[:-1]
-            parts.setdefault(next((FOLDERS[name] for name in folders if name in FOLDERS), ""), []).append(index)
+            folders = self.name_of(pair).split("/")[:-1]
+            parts.setdefault(next(filter(None, map(part_named, folders)), ""), []).append(index)
         if len(parts) == 1:
             return None
         if "" in parts or "train" not in parts:

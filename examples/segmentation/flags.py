@@ -28,15 +28,22 @@ def parse_flags(description: str | None, argv: Sequence[str] | None) -> argparse
     parser.add_argument("--model", choices=list(RECIPES), default=model, help="with --help, lists that model's flags")
 
     add = parser.add_argument_group("data").add_argument
-    add("--images", type=Path, required=True, help="the photos; subfolders train, val and test are taken as the split")
-    add("--masks", type=Path, required=True, help="their masks")
-    add("--classes", nargs="+", metavar="NAME=LABEL", help="such as soil=0 crop=255,0,0 weed=#00ff00 ignore=255")
+    add("--images", type=Path, required=True, help="a mosaic, or photos; subfolders train, val and test are the split")
+    add("--masks", type=Path, required=True, help="masks; COCO, LabelMe or YOLO polygons; or a mosaic's GIS layer")
+    add("--classes", nargs="+", metavar="NAME=LABEL", help="soil=0 weed=255,0,0; for polygons, soil weed=dock+thistle")
     add("--weeds", nargs="+", metavar="NAME", help="the classes that are weeds, if none is called weed")
     add("--against-rest", action="store_true", help="merge the classes into weed and the rest")
     add("--snap", action="store_true", help="give each pixel of a blurred or JPEG mask the nearest named colour")
     add("--split", type=Path, help="a folder with train.txt, test.txt and maybe val.txt, which name one photo a line")
     add("--group", metavar="REGEX", help=r"photos whose paths give the same match stay in one split, such as 'GX\d+'")
     add("--scale", type=positive, default=1.0, help="resize photos by this factor; masks are scored at full size")
+    add("--resolution", type=positive, metavar="METRES", help="a pixel's size on the ground, if the photos do not say")
+
+    add = parser.add_argument_group("an orthomosaic").add_argument
+    add("--class-field", metavar="NAME", help="the polygons' attribute that holds their class")
+    add("--area", type=Path, help="a GIS layer with the outline of what was labelled, or 'all'")
+    add("--nodata", metavar="VALUE", help="the value of a blank surround that the file does not mark; or 'none'")
+    add("--block", type=positive, metavar="METRES", help="the side of the blocks of ground that the split keeps whole")
 
     add = parser.add_argument_group("recipe").add_argument
     add("--loss", choices=["dice-focal", "cross-entropy"], help="by default, dice-focal for two-class msea-net only")
@@ -62,6 +69,10 @@ def parse_flags(description: str | None, argv: Sequence[str] | None) -> argparse
         parser.error("--image-size must be at least 32 for deeplabv3, and 64, 96, 128... for msea-net")
     if args.split and (args.folds or args.group):
         parser.error("--split is a finished split, so it goes with neither --folds nor --group")
+    if not args.images.is_file() and (args.class_field or args.area or args.block or args.nodata):
+        parser.error("--class-field, --area, --nodata and --block are for an orthomosaic, and --images names no file")
+    if args.images.is_file() and args.group:
+        parser.error("a mosaic is split by --block, not by --group")
     for name in "scales", "alpha", "new_lr_mult", "new_decay_mult":
         if not deeplab and getattr(args, name) != parser.get_default(name):
             parser.error(f"--{name.replace('_', '-')} is for SEAFEC's layers, and msea-net has none")

@@ -9,6 +9,8 @@ from common.sweep import Run
 from common.variants import CONTROL, patch_arguments
 from mmengine.config import Config
 
+from seafec.data.imagery import Imagery
+from seafec.integrations.mmseg.imagery import set_imagery
 from segmentation.data import FieldData
 
 CONFIGS = Path(__file__).resolve().parents[2] / "integrations" / "mmseg"
@@ -23,7 +25,7 @@ MSEA_VARIANTS: dict[str, dict[str, bool] | None] = {
     "no-msca-no-eeba": {"msca_encoder": False, "msca_decoder": False, "eeba": False},
     CONTROL: None,
 }
-MOST_PIXELS_IN_MEMORY = 250e6  # a gigabyte, with the masks
+MOST_BYTES_IN_MEMORY = 1e9
 WINDOW_OVERLAP = 0.25
 
 
@@ -33,6 +35,8 @@ def load_recipe(model: str) -> Config:
 
 def run_config(args: Namespace, data: FieldData, run: Run) -> Config:
     config = load_recipe(args.model)
+    imagery = Imagery.measure([data.pairs[index].photo for index in data.split(run).train])
+    set_imagery(config, imagery)
     (_set_deeplab if args.model == "deeplabv3" else _set_msea_net)(config, args, data, run.variant)
     size, stride = args.image_size, round(args.image_size * (1 - WINDOW_OVERLAP))
     config.model.data_preprocessor.size = (size, size)
@@ -57,7 +61,8 @@ def _set_deeplab(config: Config, args: Namespace, data: FieldData, variant: str)
     model.decode_head.in_channels = 512 if args.depth == 18 else 2048
     steps = {step.type: step for step in dataset.pipeline}
     steps["RandomCrop"].crop_size = (args.image_size, args.image_size)
-    if data.pixel_count * args.scale**2 <= MOST_PIXELS_IN_MEMORY:
+    pixel_bytes = 1 + len(dataset.imagery.bands) * (1 if dataset.imagery.dtype == "uint8" else 4)  # with the mask
+    if data.pixel_count * args.scale**2 * pixel_bytes <= MOST_BYTES_IN_MEMORY:
         dataset.patches = {"size": None, "scale": args.scale}
     else:
         steps["Rescale"].ratio = tuple(args.scale * ratio for ratio in steps["Rescale"].ratio)
@@ -68,7 +73,8 @@ def _set_msea_net(config: Config, args: Namespace, data: FieldData, variant: str
         config.model.backbone.update(ablation)
     else:
         # Up-convolutions, as in the original. mmseg's interpolation would fix the image size in the ONNX file.
-        config.model.backbone = {"type": "UNet", "upsample_cfg": {"type": "DeconvModule"}}
+        bands = len(config.train_dataloader.dataset.imagery.bands)
+        config.model.backbone = {"type": "UNet", "in_channels": bands, "upsample_cfg": {"type": "DeconvModule"}}
         config.model.decode_head.update(in_channels=64, channels=64)
         config.model.data_preprocessor.test_cfg = {"size_divisor": 16}  # for a photo smaller than one window
     patches = config.train_dataloader.dataset.patches
@@ -84,11 +90,13 @@ def _set_data(config: Config, args: Namespace, data: FieldData, run: Run) -> Non
         settings.update(num_workers=workers, persistent_workers=workers > 0)
         settings.dataset.update(
             data_root=None,
-            data_prefix={"img_path": str(data.images), "seg_map_path": str(args.masks.absolute())},
+            data_prefix={"img_path": str(args.images.absolute()), "seg_map_path": str(args.masks.absolute())},
             ann_file=str((run.folder / f"{part}.txt").absolute()),
             classes=args.classes or data.entries,
             against_rest=data.merged,
             snap=args.snap,
+            polygons=data.polygons,
+            metainfo={"resolution": args.resolution or data.masks.resolution},
         )
         if loader != "train":
             settings.dataset.pipeline = config.test_pipeline

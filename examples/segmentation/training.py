@@ -17,17 +17,17 @@ from mmengine.config import Config
 from mmengine.dist import barrier
 from mmengine.evaluator import BaseMetric, Evaluator
 from mmengine.hooks import Hook
-from mmengine.model import is_model_wrapper
 from mmengine.registry import MODELS
 from mmengine.runner import Runner
 from mmengine.runner.loops import TestLoop
 
-from seafec.data.images import read_photo
-from seafec.deploy import SegmenterInfo, export_onnx
+from seafec.data.imagery import Imagery
+from seafec.deploy.overlay import as_picture, shown_bands
 from seafec.extras import needs
-from seafec.integrations.mmseg import build_runner
+from seafec.integrations.mmseg import build_runner, export_segmenter
+from seafec.integrations.mmseg.runner import unwrapped
 from segmentation.data import FieldData
-from segmentation.figures import error_overlay, save_confusion, save_side_by_side
+from segmentation.figures import save_confusion, save_overlays
 from segmentation.pretrained import write_backbone_weights
 from segmentation.recipes import run_config
 from segmentation.scores import boundary_counts, confusion_matrix, summarise
@@ -51,7 +51,7 @@ def train_and_score(args: Namespace, data: FieldData, run: Run) -> dict[str, flo
         config.model.backbone.init_cfg = {"type": "Pretrained", "checkpoint": str(backbone)}
 
     runner = build_runner(config)
-    model = runner.model.module if is_model_wrapper(runner.model) else runner.model
+    model, imagery = unwrapped(runner), Imagery(**config.train_dataloader.dataset.imagery)
     runner.optim_wrapper["paramwise_cfg"] = paramwise_config(model, args)
     runner.register_hook(progress := Progress(run.name))
     runner.train()
@@ -64,7 +64,7 @@ def train_and_score(args: Namespace, data: FieldData, run: Run) -> dict[str, flo
             spare.unlink(missing_ok=True)
     barrier()
     checkpoint = runner.load_checkpoint(str(run.folder / "best.pth"))
-    scorer = Evaluator(PhotoScores(data, run.folder, args.boundary_tolerance))
+    scorer = Evaluator(PhotoScores(data, imagery, run.folder, args.boundary_tolerance))
     scores = TestLoop(runner, config.test_dataloader, scorer).run()
     if not is_main():
         return {}
@@ -72,11 +72,7 @@ def train_and_score(args: Namespace, data: FieldData, run: Run) -> dict[str, flo
     epochs = {"best_epoch": checkpoint["meta"]["epoch"], "epochs": progress.epochs}
     cost = measure_cost(model, args.image_size)
     if not args.no_onnx:
-        pixels = config.model.data_preprocessor
-        info = SegmenterInfo(
-            data.legend.names, data.legend.colours, pixels.mean, pixels.std, args.image_size, args.scale
-        )
-        export_onnx(model.cpu(), torch.randn(1, 3, info.tile, info.tile), run.folder / "model.onnx", info=info)
+        export_segmenter(config, run.folder / "best.pth", run.folder / "model.onnx")
     return {**scores, "val_loss": progress.losses[epochs["best_epoch"]], **epochs, **cost}
 
 
@@ -113,22 +109,21 @@ class PhotoScores(BaseMetric):
 
     default_prefix = ""
 
-    def __init__(self, data: FieldData, folder: Path, tolerance: int) -> None:
+    def __init__(self, data: FieldData, imagery: Imagery, folder: Path, tolerance: int) -> None:
         super().__init__()
-        self.data, self.folder, self.tolerance = data, folder, tolerance
+        self.data, self.imagery, self.folder, self.tolerance = data, imagery, folder, tolerance
 
     def process(self, data_batch: Any, data_samples: Sequence[dict]) -> None:
         legend, classes = self.data.legend, len(self.data.legend.names)
-        colours = np.full((256, 3), 128, np.uint8)
-        colours[:classes] = legend.colours
         for sample in data_samples:
             truth, predicted = (sample[key]["data"][0].cpu().numpy() for key in ("gt_sem_seg", "pred_sem_seg"))
             edges = boundary_counts(truth, predicted, classes, self.tolerance)
             self.results.append((confusion_matrix(truth, predicted, classes), edges))
             photo = Path(sample["img_path"])
-            overlay = error_overlay(read_photo(photo), truth, predicted, legend.indices_of(self.data.weeds))
             target = self.folder / "overlays" / f"{photo.relative_to(self.data.images)}.jpg"
-            save_side_by_side([overlay, colours[truth], colours[predicted]], target)
+            pixels, valid = self.imagery.read(photo)
+            picture = as_picture(pixels.transpose(2, 0, 1)[shown_bands(self.imagery.bands)], valid)
+            save_overlays(picture, truth, predicted, legend.names, legend.indices_of(self.data.weeds), target)
 
     def compute_metrics(self, results: list[tuple[np.ndarray, np.ndarray]]) -> dict[str, float]:
         confusion, boundaries = (np.sum(counts, 0) for counts in zip(*results, strict=True))

@@ -1,7 +1,7 @@
 """Find and read photos as cameras and editors save them."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -21,10 +21,13 @@ def is_hidden(path: Path) -> bool:
 
 def list_images(folder: str | os.PathLike[str]) -> list[Path]:
     """Every image in and below `folder`, in the same order on every system, without hidden and stray files."""
-    folder = Path(folder)
-    if not folder.is_dir():
+    return list_files(folder, SUFFIXES | UNREADABLE_SUFFIXES)  # so that the latter are refused by name
+
+
+def list_files(folder: str | os.PathLike[str], suffixes: Container[str]) -> list[Path]:
+    if not Path(folder).is_dir():
         raise FileNotFoundError(f"{folder} is not a folder.")
-    return list(_walk(folder, frozenset()))
+    return [path for path in _walk(Path(folder), frozenset()) if path.suffix.lower() in suffixes]
 
 
 def _walk(folder: Path, ancestors: frozenset[Path]) -> Iterator[Path]:
@@ -36,7 +39,7 @@ def _walk(folder: Path, ancestors: frozenset[Path]) -> Iterator[Path]:
             continue
         if path.is_dir():
             yield from _walk(path, ancestors | {real})
-        elif path.suffix.lower() in SUFFIXES | UNREADABLE_SUFFIXES:  # so that the latter are refused by name
+        else:
             yield path
 
 

@@ -43,8 +43,8 @@ _FILTERS = threading.Lock()  # threads share the warning filters
 
 
 @contextmanager
-def open_raster(path: str | os.PathLike[str], nodata: float | None = None) -> Iterator["Raster"]:
-    """`nodata` is a value that marks missing pixels, besides any that the file names."""
+def open_raster(path: str | os.PathLike[str], nodata: float | str | None = None) -> Iterator["Raster"]:
+    """`nodata` is a value that marks missing pixels, besides any that the file names. "none" says there is none."""
     path = Path(path)
     if not path.is_file():
         raise ValueError(f"{path} is a folder. Name the images in it." if path.is_dir() else f"{path} does not exist.")
@@ -79,7 +79,7 @@ class Raster:
         bands: The numbers of the bands that `read` returns. All of them, until `choose` is called.
     """
 
-    def __init__(self, path: Path, dataset: Any, nodata: float | None) -> None:
+    def __init__(self, path: Path, dataset: Any, nodata: float | str | None) -> None:
         self.path, self.dataset, self.dtype = path, dataset, dataset.dtypes[0]
         self.georeference = _georeference(dataset)
         self.swap, self.flip_rows, self.flip_columns = map(int, TURNS.get(self._orientation(), "000"))
@@ -88,7 +88,6 @@ class Raster:
             with tifffile.TiffFile(path) as tiff:  # a later page that is smaller is a thumbnail
                 if sum(page.shape == tiff.pages[0].shape for page in tiff.pages) > 1:
                     raise ValueError(f"{path} has several pages. Save them as the bands of one (gdal_merge -separate).")
-        self.decoded = _decode_jpeg(path, dataset) if dataset.driver == "JPEG" else None
 
         self.palette, kinds, texts = None, dataset.colorinterp, dataset.descriptions
         missing = dataset.tags().get("NODATA_VALUES", "").split() or dataset.nodatavals
@@ -97,7 +96,8 @@ class Raster:
             self.dtype, kinds, texts, missing = "uint8", [ColorInterp[n] for n in (*RGB, "alpha")], [""] * 4, [None] * 4
         self.count = len(kinds)
         self.missing = [[float(value) for value in missing]] if None not in missing else []
-        self.missing += [] if nodata is None else [[nodata] * self.count]
+        self.missing += [] if nodata in (None, "none") else [[float(nodata or 0)] * self.count]
+        self.nodata_is_given = nodata is not None
 
         names = [band_name(text) for text in texts]
         if not set(names) - {"", "alpha"}:
@@ -129,6 +129,10 @@ class Raster:
             return True
         sample = self.dataset.read(band, out_shape=(min(self.dataset.height, 64), min(self.dataset.width, 256)))
         return not sample.any() or (sample[sample > 0] == sample.max()).mean() > 0.5
+
+    @cached_property
+    def decoded(self) -> np.ndarray | None:
+        return _decode_jpeg(self.path, self.dataset) if self.dataset.driver == "JPEG" else None
 
     @property
     def turned(self) -> bool:
@@ -196,20 +200,20 @@ class Raster:
             valid &= np.isfinite(pixels).all(0)
         return pixels, valid
 
-    def check_whole(self, ask_about_blanks: bool) -> None:
+    def check_whole(self) -> None:
         """Refuse, before hours are spent on it, a truncated file or one whose surround is blank but not marked so."""
         ends = slice(16), slice(-16, None)
         corners = [self.read(rows, columns) for rows in ends for columns in ends]
         flat = {pixels.item(0) for pixels, valid in corners if valid.all() and (pixels == pixels.item(0)).all()}
         blanks = [value for value in flat if value <= 0 or value in (1, 255, 1023, 4095, 16383, 32767, 65535)]
-        for value in blanks * ask_about_blanks:
+        for value in [] if self.nodata_is_given else blanks:
             with _reading(self.path):
                 pixels, valid = self._read_stored(Window(0, 0, self.dataset.width, self.dataset.height), (64, 64))
             share = ((pixels == value).all(0) & valid).mean()
             if share > (0.02 if self.georeference else 0.2):  # a photo may have a burnt-out corner
                 raise ValueError(
                     f"{share:.0%} of {self.path} is {value:g} in every band, and is not marked as missing. "
-                    f"Give --nodata {value:g} if that is a blank surround, or --nodata nan if it is ground."
+                    f"Give --nodata {value:g} if that is a blank surround, or --nodata none if it is ground."
                 )
 
     @cached_property

@@ -12,7 +12,7 @@ import torch
 from common.sweep import planned_runs
 from safetensors.torch import save_file
 from segmentation.data import FieldData
-from segmentation.figures import error_overlay
+from segmentation.figures import weed_errors
 from segmentation.flags import parse_flags
 from segmentation.recipes import MSEA_VARIANTS, run_config
 from segmentation.scores import boundary_counts, confusion_matrix, summarise
@@ -175,7 +175,6 @@ def test_an_edge_counts_within_the_tolerance(shift, expected):
     assert summarise(confusion_matrix(truth, predicted, 2), counts, "ab")["boundary_f1"] == expected
 
 
-def test_overlay_colours():
-    truth, predicted = np.array([[1, 0, 1, 0, 255]]), np.array([[1, 1, 0, 0, 1]])
-    overlay = error_overlay(np.zeros((1, 5, 3), np.uint8), truth, predicted, weeds=[1])
-    assert (overlay[0] > 0).tolist() == [[0, 1, 0], [1, 0, 0], [0, 0, 1], [0, 0, 0], [0, 0, 0]]
+def test_weed_errors():
+    truth, predicted = np.array([1, 0, 1, 0, 255]), np.array([1, 1, 0, 0, 1])
+    assert weed_errors(truth, predicted, weeds=[1]).tolist() == [1, 2, 3, 0, 0]

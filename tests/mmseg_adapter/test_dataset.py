@@ -1,7 +1,9 @@
+import mmcv.transforms
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from mmseg.datasets.transforms import LoadAnnotations
 from mmseg.registry import DATASETS
 from PIL import Image
 
@@ -43,6 +45,38 @@ def test_masks_of_255_on_a_turned_photo(tmp_path, loader):
     np.testing.assert_array_equal(sample["img"][..., 0] > 128, weed > 0)
 
 
+class Subclass(LoadAnnotations):
+    pass
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        {"type": "mmseg.LoadAnnotations"},
+        {"type": LoadAnnotations},
+        {"type": "mmcv.LoadAnnotations", "with_bbox": False, "with_label": False, "with_seg": True},
+        Subclass(),
+        mmcv.transforms.Compose([LoadAnnotations()]),
+        {"type": "RandomApply", "prob": 1, "transforms": [{"type": "RandomChoice", "transforms": [[LOAD[1]]]}]},
+    ],
+)
+def test_the_legend_applies_however_the_loader_is_spelled_or_nested(field, step):
+    sample = dataset(field, pipeline=[LOAD[0], step])[0]
+    np.testing.assert_array_equal(sample["gt_seg_map"], labels_seen_in(sample["img"]))
+
+
+def test_the_legend_applies_under_test_time_augmentation(field):
+    flips = [{"type": "RandomFlip", "prob": prob} for prob in (0.0, 1.0)]
+    views = dataset(field, pipeline=[LOAD[0], {"type": "TestTimeAug", "transforms": [flips, [LOAD[1]]]}])[0]
+    for mask in views["gt_seg_map"]:
+        np.testing.assert_array_equal(mask, labels_seen_in(views["img"][0]))
+
+
+def test_a_loader_that_cannot_be_seen_fails(field):
+    with pytest.raises(KeyError, match="seg_map_path"):
+        dataset(field, pipeline=[LOAD[0], lambda results: LoadAnnotations()(results)])[0]
+
+
 def test_ann_file_chooses_photos(field, tmp_path):
     (tmp_path / "some.txt").write_text("train3\ntrain1\n")
     data = dataset(field, ann_file=str(tmp_path / "some.txt"))
@@ -66,6 +100,11 @@ def test_patches_cover_the_photo_and_are_filtered_by_weed(field):
         ({"classes": ["soil=0", "weed=255,0,0"]}, r"train0_mask\.png has unknown colours or values: 0,255,0"),
         ({"reduce_zero_label": True}, "ignore=0"),
         ({"pipeline": [LOAD[0], LOAD[1] | {"reduce_zero_label": True}]}, "ignore=0"),
+        (
+            {"pipeline": [LOAD[0], {"type": "Compose", "transforms": [LOAD[1] | {"reduce_zero_label": True}]}]},
+            "ignore=0",
+        ),
+        ({"part": "train"}, "A mosaic, and nothing else"),
         ({"patches": {"size": 64, "min_weed": 0.9}}, "No patch"),
         ({"patches": {"size": 64}, "test_mode": True}, "for training"),
     ],

@@ -30,10 +30,15 @@ BLUR_ADVICE = (
 _SNAP_REACH = 48  # a pixel within this of a class's colour, in every band, is plainly of that class
 _WIDEST_BLUR = 7  # pixels
 _UNKNOWN = -1
-_SPARE_COLOURS = [(230, 25, 75), (60, 180, 75), (0, 130, 200), (255, 225, 25), (145, 30, 180), (70, 240, 240)]
-
+# None is green or brown, so that each shows on plants and on soil.
+_SPARE_COLOURS = [(0, 0, 0), (0, 160, 255), (255, 0, 255), (255, 230, 0), (255, 0, 0), (130, 60, 255), (255, 255, 255)]
 
 Classes = Mapping[str, LabelSpec] | Sequence[str]
+
+
+def spare_colours(count: int) -> list[Rgb]:
+    more = [(128 + i * 67 % 128, i * 151 % 128, i * 211 % 256) for i in range(len(_SPARE_COLOURS), count)]
+    return [*_SPARE_COLOURS, *more][:count]
 
 
 def _split_names(entries: Sequence[str]) -> dict[str, str]:
@@ -107,8 +112,7 @@ class Legend:
         own = [self.labels_of(index)[0] for index in range(len(self.names))]
         if any(COLOUR <= label < TRANSPARENT for label in own) and len({rgb(label) for label in own}) == len(own):
             return [rgb(label) for label in own]
-        spare = [(0, 0, 0), *_SPARE_COLOURS]
-        return [spare[i] if i < len(spare) else (i * 67 % 256, i * 151 % 256, i * 211 % 256) for i in range(len(own))]
+        return spare_colours(len(own))
 
     def labels_in(self, mask: MaskFile) -> np.ndarray:
         return mask.indices if self.by_index and mask.indices is not None else mask.labels

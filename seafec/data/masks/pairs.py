@@ -3,8 +3,8 @@
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path, PureWindowsPath
 from typing import NamedTuple
 
 from seafec.data.images import SUFFIXES, list_images
@@ -28,10 +28,7 @@ def pair_files(images: str | Path, masks: str | Path) -> list[Pair]:
     The two may be one folder, if the masks' names or subfolders hold a word such as "mask" or "label".
     """
     images, masks = Path(images), Path(masks)
-    photos, labelled = _pictures(images, skip=masks), _pictures(masks, skip=images)
-    if images.samefile(masks):
-        labelled = [path for path in labelled if _MASK_WORDS & set(_words(str(path)))]
-        photos = sorted(set(photos) - set(labelled))
+    photos, labelled = photos_and_masks(images, masks)
     for folder, files, kind in (images, photos, "photos"), (masks, labelled, "masks"):
         if not files:
             raise MaskError(f"{folder} holds no {kind} ({', '.join(_EXTENSIONS)}).")
@@ -50,6 +47,30 @@ def pair_files(images: str | Path, masks: str | Path) -> list[Pair]:
         more = [f"and {len(problems) - 10} more"] if len(problems) > 10 else []
         raise MaskError("\n  ".join(["Photos and masks do not pair up by name:", *problems[:10], *more]))
     return sorted(Pair(images / files[0], masks / by_mask[key][0]) for key, files in by_photo.items())
+
+
+def photos_and_masks(images: Path, masks: Path) -> tuple[list[Path], list[Path]]:
+    """Each relative to its folder."""
+    photos, labelled = _pictures(images, skip=masks), _pictures(masks, skip=images)
+    if images.samefile(masks):
+        labelled = [path for path in labelled if _MASK_WORDS & set(_words(str(path)))]
+        photos = sorted(set(photos) - set(labelled))
+    return photos, labelled
+
+
+def photo_finder(photos: Sequence[Path]) -> Callable[[str, Path], list[Path]]:
+    """Finds the photos that a file of labels may mean by a name. Among namesakes, the closest path wins."""
+    by_stem = defaultdict(list)
+    for photo in photos:
+        by_stem[_folded(photo.stem)].append(photo)
+
+    def find(name: str, file: Path) -> list[Path]:
+        named = PureWindowsPath(name)  # which takes either slash
+        hints = set(_words(f"{file.absolute()} {named}"))
+        misses = {path: len(set(_without_roles(_words(str(path)))) - hints) for path in by_stem[_folded(named.stem)]}
+        return [path for path, count in misses.items() if count == min(misses.values())]
+
+    return find
 
 
 def listed_pairs(pairs: Sequence[Pair], images: str | Path, listing: str | Path) -> list[Pair]:

@@ -1,9 +1,10 @@
 """Check a whole folder of masks before training, and find its classes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -18,7 +19,7 @@ from seafec.data.masks.labels import (
     spell_some,
 )
 from seafec.data.masks.legend import BLUR_ADVICE, IGNORE, Classes, Legend
-from seafec.data.masks.pairs import Pair, pair_files
+from seafec.data.masks.pairs import Pair, pair_files, photos_and_masks
 from seafec.data.raster import open_raster
 
 _LARGEST_INDEX = 31  # darker than any grey that someone would paint with
@@ -33,6 +34,11 @@ class MaskSet:
     legend: Legend
     pixels: np.ndarray  # (256,) counts by class index
     turned: int  # photos with an EXIF rotation
+    kinds: tuple[Path, ...]  # one photo for each set of bands and pixel type
+    resolution: float | None  # the median metres a pixel, if every photo is on a map
+    images: Path = Path()  # the folder of the photos, or of a mosaic's tiles
+    entries: Sequence[str] = ()  # the classes, as `read_masks` takes them
+    notes: Sequence[str] = ()
 
     def against_rest(self, weeds: Sequence[str]) -> "MaskSet":
         """Two classes: "rest", and the named classes merged into "weed"."""
@@ -50,7 +56,7 @@ class MaskSet:
         for index, name in rows:
             labels = "+".join(map(spell, self.legend.labels_of(index)))
             lines.append(f"  {index:>3}  {name:<{width}}  {self.pixels[index] / self.pixels.sum():7.2%}  {labels}")
-        return "\n".join(lines)
+        return "\n".join([*lines, *self.notes])
 
 
 def read_masks(
@@ -60,24 +66,39 @@ def read_masks(
     *,
     against_rest: Sequence[str] | None = None,
     snap: bool = False,
+    polygons: Mapping[str, Any] | None = None,
 ) -> MaskSet:
     """Pair a folder of photos with a folder of masks, and check every mask.
+
+    `masks` may also be COCO, LabelMe or YOLO polygons, or for one orthomosaic as `images`, a GIS file of them.
 
     Args:
         classes: Each class's colour or value, in index order: `{"soil": 0, "weed": (255, 0, 0), "ignore": 255}`,
             or `["soil=0", "weed=255,0,0", "ignore=255"]`. Left out, every label is a class, named after itself.
+            For polygons, the background and then each class's labels: `["soil", "weed=dock+thistle"]`.
         against_rest: The classes to merge into "weed". All others become "rest".
         snap: Accept blurred and JPEG masks, and give each pixel the nearest named colour.
+        polygons: The fields of `drawing.Options`.
 
     Raises:
         MaskError: With the file and the cause.
     """
-    if snap and classes is None:
+    images, masks = Path(images), Path(masks)
+    if images.is_file() or masks.is_file() or not photos_and_masks(images, masks)[1]:
+        from seafec.data.masks import drawing  # which needs the geo extra
+
+        if isinstance(classes, Mapping):
+            classes = [f"{name}={labels}" for name, labels in classes.items()]
+        draw = drawing.draw_mosaic if images.is_file() else drawing.draw_photos
+        images, pairs, legend, entries, notes = draw(images, masks, classes, drawing.Options(**polygons or {}))
+    elif snap and classes is None:
         raise MaskError("snap needs the classes to be named, so that it has colours to snap to.")
-    legend = None if classes is None else Legend.named(classes, snap)
-    pairs = pair_files(images, masks)
+    else:
+        legend, entries, notes = None if classes is None else Legend.named(classes, snap), [], []  # type: ignore[assignment]
+        pairs = pair_files(images, masks)
     stamps = tuple((stat.st_size, stat.st_mtime_ns) for pair in pairs for stat in map(Path.stat, pair))
     found = _check(tuple(pairs), stamps, legend)
+    found = replace(found, images=images, entries=entries or found.legend.entries, notes=notes)
     return found if against_rest is None else found.against_rest(against_rest)
 
 
@@ -89,7 +110,8 @@ def _check(pairs: tuple[Pair, ...], stamps: object, legend: Legend | None) -> Ma
         survey.add(pair, find_classes=legend is None)
     legend = survey.infer() if legend is None else survey.adapt(legend)
     pixels = sum((np.bincount(legend.read(pair.mask).ravel(), minlength=256) for pair in pairs), np.zeros(256, int))
-    return MaskSet(pairs, legend, pixels, survey.turned)
+    resolution = float(np.median(survey.resolutions)) if all(survey.resolutions) else None
+    return MaskSet(pairs, legend, pixels, survey.turned, tuple(survey.kinds.values()), resolution)
 
 
 @dataclass
@@ -97,6 +119,8 @@ class _Survey:
     """What only the whole folder can show. Each dict keeps the first file in which its key was seen."""
 
     turned: int = 0
+    kinds: dict[object, Path] = field(default_factory=dict)
+    resolutions: list[float] = field(default_factory=list)
     labels: dict[int, Path] = field(default_factory=dict)
     entries: dict[tuple[int, int], Path] = field(default_factory=dict)  # (index, label) in palette files
     solid: set[int] = field(default_factory=set)
@@ -134,9 +158,11 @@ class _Survey:
         try:
             with open_raster(pair.photo) as photo:
                 height, width = photo.read()[1].shape  # decoded, so that a truncated photo is found now
+                self.resolutions.append(photo.resolution or 0)
         except ValueError as error:
             raise MaskError(str(error)) from error
         self.turned += photo.turned
+        self.kinds.setdefault((*photo.names.values(), photo.dtype), pair.photo)
         if shape != (height, width):
             hint = ""
             if photo.swap and shape == (width, height):

@@ -14,6 +14,7 @@ with needs("mmseg"):
     from seafec.integrations.mmseg import presets  # noqa: F401
     from seafec.integrations.mmseg.backbone import MSEANetBackbone
     from seafec.integrations.mmseg.dataset import MaskFolderDataset
+    from seafec.integrations.mmseg.export import export_segmenter
     from seafec.integrations.mmseg.losses import DiceFocalLoss, ValidationLoss, WeightedCrossEntropyLoss
     from seafec.integrations.mmseg.runner import build_runner
     from seafec.integrations.mmseg.segmentor import SEAFECEncoderDecoder
@@ -29,4 +30,5 @@ __all__ = [
     "ValidationLoss",
     "WeightedCrossEntropyLoss",
     "build_runner",
+    "export_segmenter",
 ]

@@ -64,5 +64,5 @@ class GridDistortion(BaseTransform):
         for key in "img", *results.get("seg_fields", ()):
             interpolation = cv2.INTER_LINEAR if key == "img" else cv2.INTER_NEAREST
             source = np.ascontiguousarray(results[key])
-            results[key] = cv2.remap(source, x, y, interpolation, borderMode=cv2.BORDER_REPLICATE)
+            results[key] = cv2.remap(source, x, y, interpolation, borderMode=cv2.BORDER_REPLICATE).reshape(source.shape)
         return results
