@@ -94,7 +94,7 @@ def split_for(run: Run, args: argparse.Namespace, dataset: Dataset) -> tuple[Par
 def train(args: argparse.Namespace, dataset: Dataset, run: Run) -> dict[str, Any]:
     parts, scored = split_for(run, args, dataset)
     with tempfile.TemporaryDirectory() as scratch:
-        settings = training_settings(args, run, lay_out(dataset.names, parts, Path(scratch)))
+        settings = training_settings(args, run, lay_out(dataset, parts, Path(scratch)))
         model = build_model(args, run)
         model.train(trainer=trainer_class(args), **settings)
         # Validation picks the best epoch, so a score on those same photos takes the last one.
@@ -121,7 +121,7 @@ def draw(args: argparse.Namespace, dataset: Dataset, runs: list[Run]) -> None:
     paired = [run for run in runs if (run.seed, run.fold) == (runs[0].seed, runs[0].fold)]
     parts, scored = split_for(runs[0], args, dataset)
     weights = {run.variant: run.folder / "model.pt" for run in paired}
-    plot_predictions(parts[scored], dataset.names, weights, args.image_size, args.out / "predictions.png")
+    plot_predictions(parts[scored], dataset, weights, args.image_size, args.out / "predictions.png")
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -15,7 +15,9 @@ from seafec.data.images import read_photo
 SIDE, BANDS, BLOCK = 64, 16, 512
 
 
-def copy_groups(paths: Sequence[Path], likeness: float = LIKENESS, read: Callable[[Path], np.ndarray] = read_photo) -> list[int]:
+def copy_groups(
+    paths: Sequence[Path], likeness: float = LIKENESS, read: Callable[[Path], np.ndarray] = read_photo
+) -> list[int]:
     """A number for each photo, which its copies share: saved anew, resized, brightened, mirrored or turned."""
     if likeness >= 1:
         return list(range(len(paths)))

@@ -9,10 +9,8 @@ import pandas as pd
 import pytest
 import yaml
 from common.sweep import Run
-from detection.dataset import Box, lay_out, read_boxes, read_dataset
+from detection.dataset import Box, lay_out, read_dataset
 from detection.trainer import trainer_class
-from hypothesis import given
-from hypothesis import strategies as st
 from PIL import Image
 from ultralytics import YOLO
 from ultralytics.data.utils import verify_image
@@ -107,28 +105,47 @@ def test_a_roboflow_export_reads_as_it_is(folder):
         pytest.approx((1, 0.3, 0.4, 0.4, 0.4)),
         pytest.approx((0, 0.5, 0.5, 0.2, 0.2)),
     ]
-    laid_out = lay_out(dataset.names, dataset.parts, Path("clean"))
+    laid_out = lay_out(dataset, dataset.parts, Path("clean"))
     assert yaml.safe_load(laid_out.read_text())["names"] == ["no", "007"]
 
 
-@given(st.lists(st.tuples(st.floats(0, 1), st.floats(0, 1)), min_size=3, max_size=8))
-def test_a_polygon_becomes_the_box_around_it(points):
-    Path("label.txt").write_text("1 " + " ".join(f"{x} {y}" for x, y in points))
-    ((_, x, y, width, height),) = read_boxes(Path("label.txt"), 2)
-    xs, ys = zip(*points, strict=True)
-    edges = x - width / 2, x + width / 2, y - height / 2, y + height / 2
-    assert edges == pytest.approx((min(xs), max(xs), min(ys), max(ys)), abs=1e-12)
+def test_keypoints_are_not_taken_for_a_polygon(folder):
+    (folder / "data.yaml").write_text((folder / "data.yaml").read_text() + "\nkpt_shape: [2, 2]")
+    (folder / "labels/val/1.txt").write_text("1 .5 .5 .2 .4 .45 .45 .55 .55")
+    assert read_dataset(folder).parts["val"][1].boxes == [pytest.approx((1, 0.5, 0.5, 0.2, 0.4))]
+
+
+def test_every_label_without_a_photo_is_named(folder):
+    (folder / "labels/val/classes.txt").write_text("a\nb")
+    for name in "train/IMG_1.txt", "val/1.png.txt":
+        (folder / "labels" / name).write_text("0 .5 .5 .1 .1")
+    with pytest.raises(ValueError, match=r"match no photo.*\n.*IMG_1\.txt\n.*1\.png\.txt$"):
+        read_dataset(folder)
+
+
+def test_five_channels_train_as_five(folder):
+    for photo in list(folder.glob("images/*/*")):
+        bands = [*Image.open(photo).split(), *Image.open(photo).split()[:2]]
+        bands[0].save(photo.with_suffix(".tiff"), save_all=True, append_images=bands[1:])
+        photo.unlink()
+    with pytest.raises(ValueError, match="several pages"):
+        read_dataset(folder)
+    (folder / "data.yaml").write_text((folder / "data.yaml").read_text() + "\nchannels: 5")
+    YOLO(write_yaml("tiny.yaml", table())).save("tiny.pt")
+    choices = ["--weights", "tiny.pt", "--variants", "stock", "--set", "plots=False"]
+    detect.main(["--data", str(folder), "--out", "out", *choices, *QUICK])
+    assert YOLO("out/runs/stock-seed42/model.pt").model.model[0].conv.in_channels == 5
 
 
 @pytest.mark.parametrize(
     ("file", "text", "message"),
     [
-        ("labels/val/1.txt", "0 .5 .5 .1 .1\n2 .5 .5 .1 .1", r"1\.txt, line 2: the class is 2"),
-        ("labels/val/1.txt", "0 32 32 10 10", "not pixels"),
-        ("labels/val/1.txt", "0 .5 .5 nan .1", "from 0 to 1"),
-        ("labels/val/1.txt", "0 .5 .5 .1 .1 .9", "got 6 fields"),
-        ("labels/val/1.txt", "0 0,5 0,5 0,1 0,1", "line 1.*0,5"),
-        ("images/val/1.png", "", r"1\.png is missing, or is not an image"),
+        ("labels/val/1.txt", "0 .5 .5 .1 .1\n2 .5 .5 .1 .1", r"1\.txt: Label class 2 exceeds"),
+        ("labels/val/1.txt", "0 32 32 10 10", "non-normalized"),
+        ("labels/val/1.txt", "0 .5 .5 nan .1", "out of bounds"),
+        ("labels/val/1.txt", "0 .5 .5 .1 .1 .9", "6 columns"),
+        ("labels/val/1.txt", "0 0,5 0,5 0,1 0,1", "1.txt.*0,5"),
+        ("images/val/1.png", "", r"1\.png cannot be read"),
         ("images/val/1.gif", "", r"does not read \.gif"),
         ("data.yaml", "train: images/train\nnames: [a, b]", "no val images"),
         ("data.yaml", "train: gone\nval: gone\nnames: [a, b]", "names gone"),
@@ -148,7 +165,7 @@ def test_a_jpeg_that_ultralytics_would_repair_is_not_written_to(folder):
     Image.new("RGB", (32, 32)).save(photo)
     photo.write_bytes(original := photo.read_bytes() + b"trailer")
     dataset = read_dataset(folder)
-    lay_out(dataset.names, dataset.parts, Path("clean"))
+    lay_out(dataset, dataset.parts, Path("clean"))
     (staged,) = Path("clean").rglob("*phone.jpg")
     assert "restored" in verify_image(((str(staged), 0), ""))[-1]
     assert photo.read_bytes() == original

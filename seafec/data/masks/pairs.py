@@ -13,6 +13,7 @@ from seafec.data.masks.labels import MaskError
 _EXTENSIONS = sorted(suffix[1:] for suffix in SUFFIXES)
 _MASK_WORDS = {"mask", "masks", "label", "labels", "annotation", "annotations", "ann", "gt", "seg", "segmentation"}
 _ROLE_WORDS = {*_MASK_WORDS, *_EXTENSIONS, "image", "images", "img", "imgs", "photo", "photos", "rgb"}
+LABEL_ROW = re.compile(rb"\W*[\d.]+[ \t]+[\d.-]")  # how YOLO labels start, and a README or a list does not
 
 Words = tuple[str, ...]
 

@@ -4,7 +4,6 @@ import base64
 import io
 import json
 import math
-import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -14,7 +13,7 @@ import numpy as np
 
 from seafec.data.images import list_files
 from seafec.data.masks.labels import MaskError
-from seafec.data.masks.pairs import photo_finder
+from seafec.data.masks.pairs import LABEL_ROW, photo_finder
 from seafec.data.raster import Raster
 from seafec.extras import needs
 
@@ -50,9 +49,8 @@ def read_labelled(labels: Path, photos: Sequence[Path]) -> dict[Path, Labelled]:
     find, found, problems = photo_finder(photos), dict[Path, Labelled](), []
     if not entries and folder.is_dir():
         names = _yolo_names(labels)
-        # A README, or a list of photos or of classes, has no photo and starts with no row of numbers.
         texts = [file for file in files if file.suffix.lower() == ".txt"]
-        rows = [file for file in texts if find(file.name, file) or re.match(rb"\W*\d+ +[\d.]", file.read_bytes())]
+        rows = [file for file in texts if find(file.name, file) or LABEL_ROW.match(file.read_bytes())]
         entries = [entry for file in rows for entry in _checked(_yolo(file, names), file)]
     if not entries:
         raise MaskError(f"{labels} holds no masks, and no COCO, LabelMe or YOLO polygons. GIS layers need a mosaic.")

@@ -57,12 +57,13 @@ def export_segmenter(config: Config, checkpoint: str | Path, path: str | Path, s
         raise ValueError("The config has no crop size. Set model.test_cfg.crop_size to the side of the training crops.")
     reverse = bands == 3 and not pixels.channel_conversion
     mean, std = (
-        getattr(pixels, name, torch.full([bands], value)).flatten() for name, value in (("mean", 0), ("std", 1))
+        getattr(pixels, name, torch.full([bands], x)).flatten().tolist() for name, x in (("mean", 0), ("std", 1))
     )
     info = SegmenterInfo(
         data["classes"],
         data.get("palette") or spare_colours(len(data["classes"])),
-        *((mean.flip(0), std.flip(0)) if reverse else (mean, std)),
+        mean[::-1] if reverse else mean,
+        std[::-1] if reverse else std,
         tile=min(crop),
         scale=_scale(config) if scale is None else scale,
         dtype=imagery.dtype,
