@@ -96,7 +96,10 @@ class Raster:
             self.dtype, kinds, texts, missing = "uint8", [ColorInterp[n] for n in (*RGB, "alpha")], [""] * 4, [None] * 4
         self.count = len(kinds)
         self.missing = [[float(value) for value in missing]] if None not in missing else []
-        self.missing += [] if nodata in (None, "none") else [[float(nodata or 0)] * self.count]
+        if nodata not in (None, "none"):
+            if not re.fullmatch(r"[-+]?[\d.]+(e[-+]?\d+)?|nan", str(nodata), re.IGNORECASE):
+                raise ValueError(f"--nodata takes a number or 'none', not {nodata!r}.")
+            self.missing.append([float(str(nodata))] * self.count)
         self.nodata_is_given = nodata is not None
 
         names = [band_name(text) for text in texts]

@@ -1,40 +1,57 @@
 """Segment image files of any size in bounded memory."""
 
+import hashlib
 import os
+import shutil
 import tempfile
+import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from seafec.data.bands import spell_bands
+from seafec.data.raster import Raster, open_raster
 from seafec.deploy import products
 from seafec.deploy.blending import Span, best_class, blend
 from seafec.deploy.info import NODATA, SegmenterInfo
-from seafec.deploy.scene import Scene, open_scene
-from seafec.deploy.tiling import TilePredictor
+from seafec.deploy.overlay import Overlay
+from seafec.deploy.runtime import OnnxModel
+from seafec.deploy.spray import Spray
+from seafec.deploy.tiling import OVERLAP, TilePredictor
 from seafec.extras import needs
 
 with needs("geo"):
+    import rasterio
     from tqdm import tqdm
 
 STRIP_BYTES = 320 * 2**20  # for one row of tiles, which leaves most of 2 GB to torch and the model
+COARSEST = 4  # times the training images' pixel
+# The class map is first: it says whose the others are.
+ENDINGS = ["classes.tif", "classes.tif.aux.xml", "cover.csv", "overlay.png"]
+ENDINGS += [f"spray.{suffix}" for suffix in ("gpkg", "shp", "shx", "dbf", "prj", "cpg")]
+# What QGIS builds beside a result, and would go on using for the next.
+CACHES = {"classes.tif": ["classes.tif.ovr"], "spray.shp": ["spray.qix"], "spray.gpkg": ["spray.gpkg-wal"]}
+
+Outputs = dict[str, Path]  # by ending
 
 
-class Outputs(NamedTuple):
-    """One image's files, in the order that they appear. The class map comes last, so it means 'finished'."""
+@dataclass(frozen=True)
+class Options:
+    """The flags of `seafec segment`."""
 
-    overlay: Path
-    cover: Path
-    legend: Path
-    class_map: Path
-
-    @classmethod
-    def named(cls, folder: Path, name: str) -> "Outputs":
-        endings = "overlay.png", "cover.csv", "classes.tif.aux.xml", "classes.tif"
-        return cls(*(folder / f"{name}_{ending}" for ending in endings))
+    bands: Sequence[int] | None = None
+    scale: float | None = None
+    nodata: str | None = None
+    tile: int | None = None
+    overlap: float = OVERLAP
+    batch_size: int | None = None
+    quiet: bool = False
+    spray: Spray | None = None
 
 
 def plan_outputs(images: Sequence[Path], folder: Path, model: Path) -> dict[Path, Outputs]:
@@ -52,29 +69,39 @@ def plan_outputs(images: Sequence[Path], folder: Path, model: Path) -> dict[Path
             name = "_".join([*relative.parent.parts, image.stem, image.suffix[1:]])
         if (other := taken.setdefault(name.casefold(), image)) != image:
             raise ValueError(f"{other} and {image} would be written to the same files. Rename one.")
-        plan[image] = Outputs.named(folder, name)
-        for output in plan[image]:
+        plan[image] = {ending: folder / f"{name}_{ending}" for ending in ENDINGS}
+        for output in plan[image].values():
             if victim := inputs.get(str(output.resolve()).casefold()):
                 raise ValueError(f"The input {victim} would be overwritten by a result. Choose another --out.")
     return plan
 
 
-def segment_file(
-    predictor: TilePredictor, image: Path, outputs: Outputs, bands: Sequence[int] | None = None, quiet: bool = False
-) -> list[products.Cover]:
+def segment_file(model: OnnxModel, image: Path, outputs: Outputs, options: Options) -> None:
     """Write the image's files. They get their names only once all are complete."""
-    info, folder = predictor.info, outputs.class_map.parent
+    info, folder = model.info, outputs["classes.tif"].parent
     assert info is not None
-    with open_scene(image, info, bands) as scene:
+    with open_raster(image, options.nodata) as scene, warnings.catch_warnings():
+        warnings.simplefilter("ignore", rasterio.errors.NotGeoreferencedWarning)
+        scene.choose(info.band_names, info.dtype, options.bands)
+        scale, reason = choose_scale(scene, info, options.scale)
+        predictor = TilePredictor(model, options.tile, options.overlap, options.batch_size, replace(info, scale=scale))
         rows, panels = predictor.lay(scene.height), lay_panels(predictor, scene, info)
+        if options.spray:
+            options.spray.grid(scene)
+        scene.check_whole()
+        check_owner(outputs, image, source := fingerprint(image))
+        print(f"{image} -> {outputs['classes.tif']}")
+        print(f"  Bands {' '.join(map(str, scene.bands))} are the model's {spell_bands(info.band_names)}.")
+        print(f"  Scale {scale:.3g}, {reason}.")
+
         folder.mkdir(parents=True, exist_ok=True)
         tiles = len(rows) * sum(len(columns) for _, columns in panels)
         with (
             tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as scratch,
-            tqdm(total=tiles, desc=image.name, unit="tile", disable=quiet, mininterval=1) as progress,
+            tqdm(total=tiles, desc=image.name, unit="tile", disable=options.quiet, mininterval=1) as progress,
         ):
-            drafts = Outputs(*(Path(scratch, name) for name in ("overlay", "cover", "map.aux.xml", "map")))
-            overlay, counts = products.Overlay(scene, info), torch.zeros(NODATA + 1, dtype=torch.int64)
+            drafts = {ending: Path(scratch, ending) for ending in outputs}
+            overlay, counts = Overlay(scene.height, scene.width, info), torch.zeros(NODATA + 1, dtype=torch.int64)
 
             def pieces() -> Iterator[tuple[int, int, np.ndarray]]:
                 for top, left, pixels, classes in classify(predictor, scene, rows, panels, progress):
@@ -82,21 +109,89 @@ def segment_file(
                     counts.add_(torch.from_numpy(classes).flatten().bincount(minlength=len(counts)))
                     yield top, left, classes
 
-            products.write_class_map(drafts.class_map, pieces(), scene, info)
+            products.write_class_map(drafts["classes.tif"], pieces(), scene, info, source)
             cover = products.measure_cover(counts[: len(info.classes)].tolist(), scene, info)
-            products.write_cover(drafts.cover, cover)
-            products.write_legend(drafts.legend, info)
-            overlay.save(drafts.overlay)
+            products.write_cover(drafts["cover.csv"], cover)
+            products.write_legend(drafts["classes.tif.aux.xml"], info)
+            overlay.save(drafts["overlay.png"], image.name)
+            sprayed = options.spray and options.spray.write(
+                drafts["classes.tif"], scene, drafts["spray.gpkg"], drafts["spray.shp"]
+            )
+            check_owner(outputs, image, source)  # another run may have finished meanwhile
+            publish({ending: draft for ending, draft in drafts.items() if draft.exists()}, outputs)
 
-            # An earlier run's map must not outlive its companions, nor the overviews that QGIS built for it.
-            for stale in (outputs.class_map, Path(f"{outputs.class_map}.ovr")):
-                stale.unlink(missing_ok=True)
-            for draft, output in zip(drafts, outputs, strict=True):
-                draft.replace(output)
-    return cover
+    width = max(map(len, info.classes))
+    lines = [
+        f"  {name:<{width}} {share:6.2f}%" + (f" {area:20,.2f} m2" if area else "") for name, _, share, area in cover
+    ]
+    print("\n".join(lines) if any(row.pixels for row in cover) else "  Every pixel is nodata.")
+    if sprayed:
+        part = f"{sprayed.percent:.2f}% of the field, {sprayed.square_metres:,.2f} m2 in {sprayed.cells:,} cells"
+        print(f"  Spray {part} -> {outputs['spray.gpkg']}")
+    elif outputs["spray.gpkg"].exists():
+        print(f"  {outputs['spray.gpkg']} is from an earlier run. Give --spray to renew it.")
 
 
-def lay_panels(predictor: TilePredictor, scene: Scene, info: SegmenterInfo) -> list[tuple[slice, list[Span]]]:
+def choose_scale(scene: Raster, info: SegmenterInfo, asked: float | None) -> tuple[float, str]:
+    """What brings plants to their size in training, and how that is known."""
+    if asked is not None:
+        return asked, "as given"
+    if info.resolution is None:
+        return info.scale, "as in training, whose ground resolution the model does not know"
+    trained = f"{100 * info.resolution:.3g} cm"
+    if scene.resolution is None:
+        raise ValueError(
+            f"{scene.path} has no ground resolution, and the model was trained at {trained} a pixel. "
+            f"Give --scale: {info.scale:g} times this image's centimetres a pixel, over {trained}."
+        )
+    ratio = scene.resolution / info.resolution
+    reason = f"from {100 * scene.resolution:.3g} cm a pixel here and {trained} in training"
+    if ratio > COARSEST:
+        raise ValueError(f"{scene.path} is too coarse, {reason}. To go on, give --scale {info.scale * ratio:.3g}.")
+    return info.scale * (1 if abs(ratio - 1) < 0.02 else ratio), reason  # resampling by less would only blur
+
+
+def fingerprint(image: Path) -> str:
+    """Of the content, since each flight's card has the same names and paths."""
+    content = hashlib.sha256()
+    with image.open("rb") as file:
+        while chunk := file.read(2**24):
+            content.update(chunk)
+    return content.hexdigest()
+
+
+def check_owner(outputs: Outputs, image: Path, source: str) -> None:
+    if taken := [path for path in outputs.values() if path.exists()]:
+        with suppress(rasterio.errors.RasterioIOError), rasterio.open(outputs["classes.tif"]) as earlier:
+            if earlier.tags().get(products.SOURCE) == source:
+                return
+        raise ValueError(
+            f"{taken[0]} is not known to come from this {image}, and would be replaced. "
+            "Choose another --out, or move those results away."
+        )
+
+
+def publish(drafts: Outputs, outputs: Outputs) -> None:
+    """Replace each file in one step, and put the earlier ones back if that is interrupted or fails."""
+    backups = {ending: draft.with_name(f"old-{ending}") for ending, draft in drafts.items()}
+    for ending in drafts:
+        if outputs[ending].exists():
+            shutil.copy2(outputs[ending], backups[ending])
+    try:
+        for ending, draft in drafts.items():
+            draft.replace(outputs[ending])
+            for cache in CACHES.get(ending, []):
+                Path(str(outputs[ending]).removesuffix(ending) + cache).unlink(missing_ok=True)
+    except BaseException:
+        for ending in reversed([ending for ending, draft in drafts.items() if not draft.exists()]):
+            if backups[ending].exists():
+                backups[ending].replace(outputs[ending])
+            else:
+                outputs[ending].unlink()
+        raise
+
+
+def lay_panels(predictor: TilePredictor, scene: Raster, info: SegmenterInfo) -> list[tuple[slice, list[Span]]]:
     """Ranges of columns whose row of tiles fits in memory, each with the tiles that touch it.
 
     Tiles on a seam run once for each side, so the map does not depend on where the seams fall.
@@ -106,7 +201,7 @@ def lay_panels(predictor: TilePredictor, scene: Scene, info: SegmenterInfo) -> l
     widest = STRIP_BYTES // (min(predictor.side, scene.height) * pixel_bytes)
     if widest < min(predictor.side, scene.width):
         raise ValueError(
-            f"A tile covers {predictor.side} x {predictor.side} pixels of {scene.dataset.name}, too many to hold "
+            f"A tile covers {predictor.side} x {predictor.side} pixels of {scene.path}, too many to hold "
             f"{len(info.classes)} classes for. Reduce the image first, or use a smaller --tile or a larger --scale."
         )
     step = max(widest // products.BLOCK, 1) * products.BLOCK
@@ -116,12 +211,17 @@ def lay_panels(predictor: TilePredictor, scene: Scene, info: SegmenterInfo) -> l
 
 
 def classify(
-    predictor: TilePredictor, scene: Scene, rows: list[Span], panels: list[tuple[slice, list[Span]]], progress: tqdm
+    predictor: TilePredictor, scene: Raster, rows: list[Span], panels: list[tuple[slice, list[Span]]], progress: tqdm
 ) -> Iterator[tuple[int, int, np.ndarray, np.ndarray]]:
     """Yield the top, left, pixels and classes of each piece of the map."""
+
+    def read(rows: slice, columns: slice) -> tuple[torch.Tensor, torch.Tensor]:
+        pixels, valid = scene.read(rows, columns)
+        return torch.from_numpy(pixels), torch.from_numpy(np.ascontiguousarray(valid))
+
     for part, columns in panels:
         own = slice(part.start - columns[0].start, part.stop - columns[0].start)
-        for strip in blend(predictor, scene.read, rows, columns, predictor.batch_size, progress.update):
+        for strip in blend(predictor, read, rows, columns, predictor.batch_size, progress.update):
             pixels = strip.pixels[..., own].numpy()
             if strip.logits is None:
                 classes = np.full(pixels.shape[1:], NODATA, np.uint8)

@@ -146,6 +146,13 @@ def test_a_stored_file_keeps_its_meaning():
         assert (seafec.predict_tiled(path, image) == expected).all()
 
 
+def test_a_stored_file_of_format_2_keeps_its_bands_and_resolution():
+    info = OnnxModel(Path(__file__).parents[1] / "stored" / "segmenter-2.onnx").info
+    assert info == SegmenterInfo(
+        "ab", [(0, 0, 0), (255, 0, 255)], [9, 8], [2, 4], 32, 0.5, "uint16", ["red", "nir"], 0.01
+    )
+
+
 def test_a_later_format_asks_for_an_upgrade():
     with pytest.raises(ValueError, match="Upgrade"):
         SegmenterInfo.from_json('{"format": 3}')

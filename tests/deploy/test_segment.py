@@ -2,7 +2,9 @@
 
 import csv
 import os
+import shutil
 import signal
+from pathlib import Path
 from xml.etree import ElementTree
 
 import numpy as np
@@ -16,11 +18,10 @@ from rasterio.enums import ColorInterp
 from rasterio.transform import Affine
 
 from seafec.cli import main
-from seafec.deploy import OnnxModel, SegmenterInfo, export_onnx, predict_tiled, segment
+from seafec.deploy import OnnxModel, SegmenterInfo, export_onnx, overlay, predict_tiled, segment
+from tests.rasters import PLACE, write
 
 pytestmark = pytest.mark.filterwarnings("ignore::rasterio.errors.NotGeoreferencedWarning")
-
-PLACE = {"crs": "EPSG:32632", "transform": Affine(0.5, 0, 500_000, 0, -0.5, 5_000_000)}
 
 
 def field(bands=3, dtype="uint8", height=70, width=101):
@@ -29,13 +30,6 @@ def field(bands=3, dtype="uint8", height=70, width=101):
     pixels = rng.integers(1, 100, (bands, height, width))
     np.put_along_axis(pixels, rng.integers(0, bands, (1, height, width)), rng.integers(150, 250, (1, height, width)), 0)
     return (pixels * {"uint8": 1, "uint16": 257, "float32": 1 / 255}[dtype]).astype(dtype)
-
-
-def write(path, pixels, **options):
-    count, height, width = pixels.shape
-    with rasterio.open(path, "w", None, width, height, count, dtype=pixels.dtype, **options) as dataset:
-        dataset.write(pixels)
-    return path
 
 
 def run(model, image, *options):
@@ -87,10 +81,16 @@ def test_writes_a_map_in_the_same_place_with_overlay_and_cover(brightest_band, t
         assert float(row["percent"]) == pytest.approx(100 * count / (70 * 101 - 600), abs=1e-4)
         assert float(row["square_metres"]) == pytest.approx(count * (0.5 / 0.9996) ** 2, rel=1e-5)  # UTM's scale
 
-    overlay = np.array(Image.open(out / "a_overlay.png")).transpose(2, 0, 1)
-    assert ((overlay[3] == 0) == (expected == 255)).all()
-    assert (overlay[:3] == pixels)[:, expected == 0].all()
-    assert np.abs(overlay[0] - (pixels[0] / 2 + 127.5))[expected == 2].max() <= 1
+    picture = np.array(Image.open(out / "a_overlay.png")).transpose(2, 0, 1)
+    picture, caption = picture[:, :70, :101], picture[:3, 70:].reshape(3, -1).T.tolist()
+    assert ((picture[3] == 0) == (expected == 255)).all()
+    assert (picture[:3] == pixels)[:, expected == 0].all()
+    magenta = np.array([255, 0, 255])[:, None]
+    assert (
+        np.abs(picture[:3, expected == 2] - (95 * pixels[:, expected == 2].astype(int) + 160 * magenta) / 255).max()
+        <= 1
+    )
+    assert [255, 0, 255] in caption and [0, 160, 255] in caption
     printed = capsys.readouterr()
     assert "weed" in printed.out and "100%" in printed.err
 
@@ -164,6 +164,39 @@ def test_bands_by_option_or_by_label(brightest_band, tmp_path):
     assert (run(brightest_band(), tmp_path / "bgr.tif") == pixels.argmax(0)).all()
 
 
+def test_named_bands_are_found_in_any_order_and_printed(brightest_band, tmp_path, capsys):
+    model, pixels = brightest_band(dtype="uint16", band_names=["NIR", "red", "red edge"]), field(3, "uint16")
+    image = write(tmp_path / "a.tif", pixels[[1, 1, 1, 2, 0]], ["Blue", "Green", "Red", "Red_Edge", "Near infrared"])
+    assert "3 unnamed bands" in refusal(capsys, model, write(tmp_path / "b.tif", pixels))
+    assert (run(model, image) == pixels.argmax(0)).all()
+    assert "Bands 5 3 4 are the model's 3 bands (nir, red, rededge)" in capsys.readouterr().out
+
+
+def test_scale_comes_from_the_ground_resolution(brightest_band, tmp_path, capsys, calls):
+    image, model = (
+        write(tmp_path / "a.tif", field(height=128, width=128), **PLACE),
+        brightest_band(scale=0.5, resolution=1),
+    )
+    assert "--scale" in refusal(capsys, model, write(tmp_path / "b.png", field()))
+    assert "too coarse" in refusal(capsys, brightest_band(resolution=0.01), image)
+    calls.clear()
+    run(model, image, "--overlap", 0)
+    assert calls == [1] and "Scale 0.25, from 50 cm a pixel here and 100 cm in training" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "blank"),
+    [("a.tif", "uint8", 255), ("a.png", "uint8", 0), ("a.tif", "uint16", 65535), ("a.tif", "float32", -10000)],
+)
+def test_a_blank_surround_is_asked_about(brightest_band, tmp_path, capsys, name, dtype, blank):
+    model, pixels = brightest_band(3, dtype), field(3, dtype)
+    pixels[:, 40:, 30:] = blank
+    image = write(tmp_path / name, pixels, **PLACE if name == "a.tif" else {})
+    assert f"--nodata {blank} " in refusal(capsys, model, image)
+    assert ((run(model, image, f"--nodata={blank}") == 255) == (pixels == blank).all(0)).all()
+    assert (run(model, image, "--nodata", "none") != 255).all()
+
+
 def test_control_points_and_world_files_carry_over(brightest_band, tmp_path):
     points = [GroundControlPoint(row, col, 9 + col / 1e5, 45 - row / 1e5) for row, col in [(0, 0), (0, 9), (9, 0)]]
     run(brightest_band(), write(tmp_path / "a.tif", field(), gcps=points, crs="EPSG:4326"))
@@ -209,11 +242,11 @@ def test_panels_give_the_same_map_as_predict_tiled(tmp_path, monkeypatch, scale)
     model = export_onnx(net, torch.randn(1, 3, 32, 32), tmp_path / "m.onnx", info=info)
     pixels = field(height=90, width=2100)
     image = write(tmp_path / "a.tif", pixels)
-    whole, overlay = run(model, image), (tmp_path / "out/a_overlay.png").read_bytes()
+    whole, picture = run(model, image), (tmp_path / "out/a_overlay.png").read_bytes()
     assert (whole == predict_tiled(model, pixels).numpy()).all()
     monkeypatch.setattr(segment, "STRIP_BYTES", 500_000)
     assert (run(model, image) == whole).all()
-    assert (tmp_path / "out/a_overlay.png").read_bytes() == overlay
+    assert (tmp_path / "out/a_overlay.png").read_bytes() == picture
     with rasterio.open(tmp_path / "out/a_classes.tif") as result:
         assert result.overviews(1) == [4]
 
@@ -229,11 +262,12 @@ def test_scale_comes_from_the_model_unless_given(brightest_band, tmp_path, calls
 @pytest.mark.parametrize(
     ("bands", "dtype", "options", "cause"),
     [
-        (5, "uint8", [], "has 5 bands, and the model takes 3. Choose them with --bands"),
-        (1, "uint8", [], "has 1 band, and the model takes 3."),
-        (3, "uint16", [], "it is 16-bit, and the model was trained on 8-bit"),
+        (5, "uint8", [], "has 5 unnamed bands, and the model takes 3 unnamed bands. Name them"),
+        (1, "uint8", [], "has 1 unnamed band, and the model takes 3"),
+        (3, "uint16", [], "it is uint16, and the model takes uint8"),
         (3, "uint8", ["--bands", 1, 2, 4], "from 1 to 3"),
         (3, "uint8", ["--overlap", 32], "overlap"),
+        (3, "uint8", ["--nodata", "white"], "a number or 'none'"),
         (3, "uint8", ["--tile", 0], "tile size"),
         (3, "uint8", ["--scale", 0], "scale must be positive"),
     ],
@@ -244,7 +278,9 @@ def test_images_and_options_that_do_not_fit(brightest_band, tmp_path, capsys, ba
 
 def test_transparency_is_not_taken_for_a_fourth_band(brightest_band, tmp_path, capsys):
     Image.fromarray(field().transpose(1, 2, 0)).convert("RGBA").save(tmp_path / "a.png")
-    assert "3 bands besides alpha, and the model takes 4" in refusal(capsys, brightest_band(4), tmp_path / "a.png")
+    assert "(red, green, blue) besides alpha, and the model takes 4" in refusal(
+        capsys, brightest_band(4), tmp_path / "a.png"
+    )
 
 
 def test_a_tile_too_large_for_memory_is_refused(brightest_band, tmp_path, capsys):
@@ -269,7 +305,7 @@ def test_truncated_files_fail_before_any_work(brightest_band, tmp_path, capsys, 
     model, image = brightest_band(), write(tmp_path / name, field(height=300, width=300), **options)
     os.truncate(image, int(image.stat().st_size * kept))
     calls.clear()
-    assert f"{name} is truncated" in refusal(capsys, model, image)
+    assert f"{name} cannot be read: it is truncated" in refusal(capsys, model, image)
     assert not calls
 
 
@@ -304,6 +340,40 @@ def test_no_input_is_overwritten(brightest_band, tmp_path, name):
     assert images[1].read_bytes() == before
 
 
+def test_only_the_same_image_replaces_its_results(brightest_band, tmp_path, capsys):
+    image, out = write(tmp_path / "DJI_0001.png", field()), tmp_path / "out"
+    run(brightest_band(), image)
+    (tmp_path / "moved").mkdir()
+    main(["segment", str(brightest_band(classes="abc")), shutil.copy(image, tmp_path / "moved"), "--out", str(out)])
+    assert cover_of(out / "DJI_0001_cover.csv")[0]["class"] == "a"
+    write(image, field()[::-1])  # the next flight's card
+    for _ in "with the map", "with only the files beside it":
+        before = {path: path.read_bytes() for path in out.iterdir()}
+        with pytest.raises(SystemExit):
+            run(brightest_band(), image)
+        assert "another --out" in capsys.readouterr().err
+        assert {path: path.read_bytes() for path in out.iterdir()} == before
+        (out / "DJI_0001_classes.tif").unlink(missing_ok=True)
+
+
+@pytest.mark.parametrize("after", [1, 4, 6, 10])
+def test_a_signal_among_the_renames_leaves_the_old_set(brightest_band, tmp_path, monkeypatch, after):
+    image, out, other = write(tmp_path / "a.tif", field(), **PLACE), tmp_path / "out", brightest_band(classes="abc")
+    run(brightest_band(), image)
+    before, done, rename = {path: path.read_bytes() for path in out.iterdir()}, [], Path.replace
+
+    def interrupted(self, target):
+        done.append(rename(self, target))
+        assert all(path.exists() for path in before)  # even if it were killed here
+        if len(done) == after:
+            signal.raise_signal(signal.SIGTERM)
+
+    monkeypatch.setattr(Path, "replace", interrupted)
+    with pytest.raises(SystemExit, match="130"):
+        run(other, image, "--spray", "c")
+    assert {path: path.read_bytes() for path in out.iterdir()} == before
+
+
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupted_run_leaves_nothing_new(brightest_band, tmp_path, monkeypatch, stop):
     model, image, out = brightest_band(), write(tmp_path / "a.tif", field(), **PLACE), tmp_path / "out"
@@ -328,7 +398,7 @@ def test_an_interrupted_run_leaves_nothing_new(brightest_band, tmp_path, monkeyp
 def test_a_full_disk_leaves_no_map(brightest_band, tmp_path, capsys, monkeypatch, room):
     resource = pytest.importorskip("resource")
     model, image = brightest_band(tile=256), write(tmp_path / "a.tif", field(height=300, width=2100))
-    monkeypatch.setattr(segment.products, "OVERLAY_SIDE", 8)
+    monkeypatch.setattr(overlay, "SIDE", 8)
     run(model, image)
     size = (tmp_path / "out").rename(tmp_path / "first").joinpath("a_classes.tif").stat().st_size
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
