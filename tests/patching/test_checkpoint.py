@@ -194,7 +194,7 @@ def test_other_files_are_named(path):
 @pytest.mark.parametrize(
     ("source", "target", "message"),
     [
-        (lambda: trained(weights="reset"), trained, "those of a fresh layer"),
+        (lambda: trained(weights="reset"), trained, "those of a reset layer"),
         (trained, lambda: trained(weights="reset"), "those of a kept layer"),
         (lambda: trained(scales=(3, 7, 11)), trained, "other scales or pooling"),
         (lambda: trained(pooling="grid"), trained, "other scales or pooling"),

@@ -51,7 +51,8 @@ def test_it_first_names_the_module_that_no_index_can_host_and_then_only_public_c
     (pickled,) = (archive.read(member) for member in archive.namelist() if member.endswith("/data.pkl"))
     named = [text for code, text, _ in pickletools.genops(pickled) if code.name == "GLOBAL" and "seafec" in text]
     assert named[0] == f"{FIRST} SeafecConv"
-    assert set(named[1:]) <= {"seafec SEAFEC", "seafec SCARF", "seafec MEFE"}
+    # Users' files hold these paths, so the classes must stay importable from them.
+    assert set(named[1:]) <= {"seafec.layers.seafec SEAFEC", "seafec.layers.scarf SCARF", "seafec.layers.mefe MEFE"}
 
 
 def test_without_seafec_ultralytics_asks_for_that_name_alone(weights):

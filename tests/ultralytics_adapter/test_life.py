@@ -223,7 +223,7 @@ def test_fine_tuning_trains_our_layers_and_their_ema(trained_pt, data):
     assert model.val(data=data, imgsz=SIZE, plots=False, project=str(Path.cwd())).box.map50 > 0.7
 
 
-def test_fresh_layers_train_deterministically_and_frozen_ones_stay(data, tmp_path):
+def test_reset_layers_train_deterministically_and_frozen_ones_stay(data, tmp_path):
     def run():
         model, first = YOLO(write_yaml("m.yaml", ours())), {}
         model.add_callback("on_train_start", lambda trainer: first.update(deepcopy(trainer.model.state_dict())))

@@ -69,7 +69,7 @@ def check_options(options: Options) -> Options:
 
 
 def build(conv: nn.Conv2d, options: Options) -> ConvLike:
-    """A table that names no `weights` builds the paper's fresh layer, until pretrained weights arrive."""
+    """A table that names no `weights` builds the paper's reset layer, until pretrained weights arrive."""
     return build_layer(conv, **{"weights": "reset", **options})
 
 
