@@ -9,7 +9,8 @@ from torch import Tensor, nn
 def sobel(x: Tensor) -> Tensor:
     """The functional form of `Sobel`."""
     # In fp16 the guard under the root underflows and the squares overflow.
-    padded = x.to(torch.promote_types(x.dtype, torch.float32))
+    # Without a copy, a trace would take the wider map for `x` from here on.
+    padded = x.to(torch.promote_types(x.dtype, torch.float32), copy=torch.jit.is_tracing())
     for dim in (-2, -1):  # F.pad's replication has no deterministic backward pass on CUDA
         padded = torch.cat([padded.narrow(dim, 0, 1), padded, padded.narrow(dim, padded.shape[dim] - 1, 1)], dim)
     across = padded[..., 2:] - padded[..., :-2]

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from seafec.ops.norms import shares_statistics
 from seafec.ops.torch_private import constant_when_compiled, has_global_hooks, is_traced, is_watched
-from seafec.ops.unmodified import Checked, why_modified
+from seafec.ops.unmodified import Checked, refuse_quantisation, why_modified
 
 PACKAGES = {"numba": "seafec.ops.cpu", "triton": "seafec.ops.gpu"}
 BACKENDS = ("auto", "reference", *PACKAGES)
@@ -63,6 +63,8 @@ def choose(layer: Checked, x: Tensor, backends: Sequence[str] = tuple(PACKAGES))
     if layer.is_stand_in:
         return Choice("reference", as_written=True)
     asked, reason = _blocks[-1][0], _why_as_written(layer, x)
+    if reason or x.is_quantized:
+        refuse_quantisation(layer, x)
     name, as_written = asked if asked != "auto" else "numba" if reason or x.is_cpu else "triton", bool(reason)
     if not reason:
         reason = "it was asked for" if name == "reference" else _why_not(name, layer, x, backends, asked != "auto")

@@ -33,7 +33,7 @@ def batch_statistics(scarf: Any, x: Tensor, slices: int) -> tuple[Tensor, ...]:
         pieces = zip(x.chunk(slices, 1), filters.chunk(slices), strict=True)
         mean, variance = torch.cat([_Moments.apply(part, weight.flatten(0, 1), geometry) for part, weight in pieces], 1)
     else:  # a process without images still takes part in both exchanges
-        mean = variance = x.sum() * filters.sum((2, 3, 4)).flatten().float()
+        mean = variance = x.sum() * filters.sum((2, 3, 4), dtype=_wide(filters)).flatten()
     if norms.is_synchronised(norm):
         mean, variance, count = _over_processes(mean, variance, count, norm.process_group)
     norms.update(norm, mean, variance * count / (count - 1))
@@ -47,7 +47,7 @@ class _Moments(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, filters: Tensor, geometry: Geometry) -> Tensor:
         z = F.conv2d(x.contiguous(), filters, None, *geometry[1:], x.shape[1])  # type: ignore[call-overload]
         deviation, mean = torch.std_mean(z, (0, 2, 3), correction=0)  # a variance could overflow float16
-        moments = torch.stack([mean, deviation]).to(torch.promote_types(z.dtype, torch.float32))
+        moments = torch.stack([mean, deviation]).to(_wide(z))
         moments[1].square_()
         ctx.save_for_backward(x, filters, moments)
         ctx.sampling, ctx.dtype, ctx.count = [(size, size) for size in geometry[1:]], z.dtype, z.numel() // len(mean)
@@ -61,6 +61,10 @@ class _Moments(torch.autograd.Function):
         dz = F.conv2d(x, scaled.to(ctx.dtype), shifts.to(ctx.dtype), *ctx.sampling, x.shape[1])  # type: ignore[call-overload]
         rest = *ctx.sampling, False, (0, 0), x.shape[1], (*ctx.needs_input_grad[:2], False)
         return torch.ops.aten.convolution_backward(dz, x, filters.to(ctx.dtype), None, *rest)
+
+
+def _wide(x: Tensor) -> torch.dtype:
+    return torch.promote_types(x.dtype, torch.float32)
 
 
 def _over_processes(mean: Tensor, variance: Tensor, count: int, group: Any) -> tuple[Tensor, Tensor, Tensor]:

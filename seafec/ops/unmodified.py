@@ -3,18 +3,21 @@
 from contextlib import suppress
 from typing import Any, ClassVar
 
-from torch import nn
+from torch import Tensor, nn
+from torch.fx import Proxy
 
 from seafec.ops.torch_private import has_hooks
+
+#: The methods in which our layers write their equations.
+EQUATION = ("reference", "attention", "features", "gate", "edges", "alpha")
 
 
 class Checked(nn.Module):
     """A module that remembers the parts that it was built with. Its `__init__` ends with `record_parts`."""
 
-    #: The nearest class of ours, and the methods that hold its equation.
+    #: The nearest class of ours.
     stock_class: ClassVar[type["Checked"]]
-    equation: ClassVar[tuple[str, ...]]
-    #: The first of our methods that a subclass replaces, or "".
+    #: The first part of the equation that a subclass replaces, or "".
     overridden: ClassVar[str]
     as_built: list[Any] | None = None
     #: True on the copies that `stand_in` makes, which only ever run their equation.
@@ -23,9 +26,8 @@ class Checked(nn.Module):
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         stock = cls.stock_class = next(base for base in cls.__mro__ if base.__module__.startswith("seafec."))
-        cls.equation = tuple(name for name, value in vars(stock).items() if callable(value) and name[0] != "_")
         added = [name for base in cls.__mro__[: cls.__mro__.index(stock)] for name in vars(base)]
-        cls.overridden = next((name for name in added if name in ("forward", *cls.equation)), "")
+        cls.overridden = next((name for name in added if name in EQUATION and hasattr(stock, name)), "")
 
     def arguments(self) -> dict[str, Any]:
         """The plain values that build this structure again."""
@@ -59,6 +61,16 @@ def why_modified(layer: Checked) -> str:
     return "" if len(parts) == len(built) else "a module inside it was removed"
 
 
+def refuse_quantisation(layer: nn.Module, x: Tensor) -> None:
+    """`torch.ao` would take the layer apart, and the pieces would fail obscurely or be far off."""
+    suspects, quantised = ([x.tracer], False) if isinstance(x, Proxy) else (layer.modules(), x.is_quantized)
+    if quantised or any(type(one).__module__.startswith(("torch.ao.nn", "torch.ao.quant")) for one in suspects):
+        raise NotImplementedError(
+            f"torch.ao cannot quantise {type(layer).__name__}. Keep it in floating point: between a DeQuantStub and a "
+            "QuantStub with `qconfig = None`, or as a non-traceable class in FX mode. Or quantise the ONNX export."
+        )
+
+
 def _parts(layer: nn.Module) -> list[Any]:
     """`layer.modules()` without the layer, in a tenth of the time."""
     parts: list[Any] = list(layer._modules.values())
@@ -69,7 +81,7 @@ def _parts(layer: nn.Module) -> list[Any]:
 
 
 def _replaced_method(layer: Checked) -> str:
-    for name in layer.equation:
+    for name in EQUATION:
         if name in layer.__dict__:
             return name
     return layer.overridden
@@ -99,7 +111,7 @@ def stand_in(module: Any, kind: type | None = None, **tensors: Any) -> Any:
     state = {name: value for name, value in vars(module).items() if name not in tensors}
     children = {name: child if child is None else stand_in(child) for name, child in module._modules.items()}
     parameters, buffers = {**module._parameters, **tensors}, {**module._buffers}
-    if "num_batches_tracked" in buffers:
+    if buffers.get("num_batches_tracked") is not None:
         kind, state["momentum"], buffers["num_batches_tracked"] = nn.BatchNorm2d, 0.0, None
     twin: Any = object.__new__(kind or type(module))
     vars(twin).update(state, _modules=children, _parameters=parameters, _buffers=buffers, is_stand_in=True)
