@@ -12,6 +12,7 @@ from common.variants import paramwise_config
 from mmengine.dataset import DefaultSampler
 from mmengine.hooks import Hook
 from mmengine.model import MMDistributedDataParallel
+from mmengine.optim import build_optim_wrapper
 from mmengine.runner import Runner
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Subset
@@ -24,13 +25,13 @@ from seafec.data.splits import Split
 SCHEDULES = ("plateau", "cosine", "one-cycle")
 
 
-def schedule(args: Namespace, steps_per_epoch: int) -> dict[str, Any]:
+def schedule(args: Namespace, steps_per_epoch: int, rates: list[float]) -> dict[str, Any]:
     if args.schedule == "plateau":
         return {"type": "ReduceOnPlateauLR", "monitor": "loss", "rule": "less", "factor": 0.1, "patience": 3}
     steps = {"by_epoch": False, "end": args.epochs * steps_per_epoch}
     if args.schedule == "cosine":
         return {"type": "CosineAnnealingLR", "eta_min": 0, **steps}
-    return {"type": "OneCycleLR", "eta_max": args.lr, **steps}
+    return {"type": "OneCycleLR", "eta_max": rates, **steps}  # one number would undo --new-lr-mult
 
 
 class InPlaceRunner(Runner):
@@ -92,14 +93,17 @@ def fit(
     batches = loader(split.train, training=True)
     progress = Progress(classifier, folder.name)
     optimizer = {"type": "Adam", "lr": args.lr, "weight_decay": args.weight_decay, "fused": True}
+    wrapper = build_optim_wrapper(
+        classifier, {"optimizer": optimizer, "paramwise_cfg": paramwise_config(classifier, args)}
+    )
     InPlaceRunner(
         classifier,
         work_dir=str(folder),
         experiment_name=folder.name,
         train_dataloader=batches,
         train_cfg={"by_epoch": True, "max_epochs": args.epochs},
-        optim_wrapper={"optimizer": optimizer, "paramwise_cfg": paramwise_config(classifier, args)},
-        param_scheduler=schedule(args, len(batches)),
+        optim_wrapper=wrapper,
+        param_scheduler=schedule(args, len(batches), [group["lr"] for group in wrapper.param_groups]),
         val_dataloader=loader(split.val, training=False),
         val_cfg={},
         val_evaluator=[Scores()],

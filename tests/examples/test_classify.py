@@ -15,7 +15,7 @@ from classification import photos as photos_module
 from classification.classifier import Classifier, scores
 from classification.leaves import write_leaves
 from classification.photos import Photos
-from classification.training import fit, predict
+from classification.training import SCHEDULES, fit, predict
 from common.copies import copy_groups
 from common.cost import measure_cost
 from common.variants import VARIANTS
@@ -135,7 +135,9 @@ def test_variants_start_from_the_same_head_and_kept_ones_from_the_same_function(
     assert torch.allclose(networks[0](image), networks[1](image), atol=1e-5) != variant.endswith("reset")
 
 
-def test_the_multiplier_reaches_the_new_parameters_alone(flags, leaves, tmp_path):
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_the_multiplier_reaches_the_new_parameters_alone(flags, leaves, tmp_path, schedule):
+    flags = [*flags, "--schedule", schedule]
     args = classify.parse_arguments([*flags, "--epochs", "1", "--lr", "1e-6", "--new-lr-mult", "1000"])
     network, photos = classify.build_network("seafec", 5, args), Photos(read_class_folders(leaves), 32)
     before = {name: parameter.clone() for name, parameter in network.named_parameters()}
