@@ -1,1 +1,1 @@
-"""The maths that has more than one implementation: plain torch, Numba on the CPU and Triton on the GPU."""
+"""The maths that has more than one implementation: the reference path, Numba on the CPU and Triton on the GPU."""

@@ -23,7 +23,7 @@ class FusedOp:
     Args:
         schema: the arguments, in torch's schema language.
         fake: returns empty outputs of the right shapes.
-        reference: the differentiable outputs in plain torch, for gradients of gradients.
+        reference: the differentiable outputs in torch, for gradients of gradients.
     """
 
     def __init__(
