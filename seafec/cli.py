@@ -95,7 +95,6 @@ def segment(args: argparse.Namespace) -> None:
 def segment_images(args: argparse.Namespace) -> None:
     from seafec.deploy import OnnxModel
     from seafec.deploy.segment import Options, plan_outputs, segment_file
-    from seafec.deploy.spray import Spray
 
     plan = plan_outputs(args.images, args.out, args.model)
     model = OnnxModel(args.model)
@@ -109,7 +108,11 @@ def segment_images(args: argparse.Namespace) -> None:
         raise ValueError(
             f"A spray map needs --spray with some of the model's classes: {', '.join(model.info.classes)}."
         )
-    spray = args.spray and Spray([model.info.classes.index(name) for name in args.spray], **lengths)
+    spray = None
+    if args.spray:
+        from seafec.deploy.spray import Spray  # whose libraries take a second to load
+
+        spray = Spray([model.info.classes.index(name) for name in args.spray], **lengths)
     options = Options(args.bands, args.scale, args.nodata, args.tile, args.overlap, args.batch_size, args.quiet, spray)
 
     failed = 0

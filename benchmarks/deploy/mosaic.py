@@ -16,6 +16,7 @@ from multiprocessing import get_context
 from pathlib import Path
 
 BLOCK = 512
+SPRAY = ["--spray", "weed", "--cell", "0.25", "--buffer", "0.05", "--min-patch", "0.05"]
 
 
 def write_model(path: Path, scale: float) -> None:
@@ -51,10 +52,10 @@ def write_mosaic(path: Path, side: int, filled: float, photo: Path | None) -> No
         rasterio.shutil.copy(tiff, path, **({"zlevel": 1} if path.suffix == ".png" else {}))
 
 
-def measure(model: Path, image: Path, out: Path) -> tuple[float, float]:
+def measure(model: Path, image: Path, out: Path, flags: list[str]) -> tuple[float, float]:
     """Seconds and megabytes."""
     command = [sys.executable, "-m", "seafec.cli", "segment", str(model), str(image), "--out", str(out), "--quiet"]
-    process = subprocess.Popen(command, env=os.environ | {"OMP_NUM_THREADS": "1"}, stdout=subprocess.DEVNULL)
+    process = subprocess.Popen(command + flags, env=os.environ | {"OMP_NUM_THREADS": "1"}, stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit("seafec segment failed")
@@ -69,6 +70,7 @@ def main() -> None:
     parser.add_argument("--photo", type=Path, help="repeat a corner of this, in place of random blobs")
     parser.add_argument("--filled", type=float, default=1.0, help="the share of the area that holds data")
     parser.add_argument("--format", choices=["tif", "jpg", "png"], default="tif")
+    parser.add_argument("--spray", action="store_true", help=f"also write a spray map: {' '.join(SPRAY)}")
     args = parser.parse_args()
 
     # A child's peak memory starts from its parent's, so this process stays small and leaves the work to another.
@@ -81,7 +83,7 @@ def main() -> None:
         startup = None
         for side in (64, *args.sides):
             worker.submit(write_mosaic, image, side, args.filled, args.photo).result()
-            seconds, megabytes = measure(model, image, folder)
+            seconds, megabytes = measure(model, image, folder / str(side), SPRAY * args.spray)
             rate = f"{(seconds - startup) / side**2 * 1e9:.1f}" if startup else ""
             startup = startup or seconds
             print(f"| {side:,} | {megabytes:,.0f} | {seconds:.1f} | {rate} |", flush=True)

@@ -8,9 +8,9 @@ SYNONYMS = {"r": "red", "g": "green", "b": "blue", "re": "rededge", "nearinfrare
 
 
 def band_name(text: str | None) -> str:
-    """One spelling for "Red edge" and "red_edge". Empty for a name that says nothing, such as "Band 2"."""
-    name = re.sub(r"[\W_]", "", text or "").casefold()
-    return "" if re.fullmatch(r"(band|layer|channel)?\d{0,2}|gr[ae]y|undefined", name) else SYNONYMS.get(name, name)
+    """One spelling for "red_edge" and "Band 4 (Red edge)". Empty for a name that says nothing, such as "Band 2"."""
+    name = re.sub(r"(band|layer|channel)[ _]?\d*|[\W_]", "", (text or "").casefold())
+    return "" if re.fullmatch(r"\d{0,2}|gr[ae]y|undefined", name) else SYNONYMS.get(name, name)
 
 
 def spell_bands(names: Sequence[str]) -> str:

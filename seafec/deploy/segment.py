@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -21,13 +22,15 @@ from seafec.deploy.blending import Span, best_class, blend
 from seafec.deploy.info import NODATA, SegmenterInfo
 from seafec.deploy.overlay import Overlay
 from seafec.deploy.runtime import OnnxModel
-from seafec.deploy.spray import Spray
 from seafec.deploy.tiling import OVERLAP, TilePredictor
 from seafec.extras import needs
 
 with needs("geo"):
     import rasterio
     from tqdm import tqdm
+
+if TYPE_CHECKING:
+    from seafec.deploy.spray import Spray
 
 STRIP_BYTES = 320 * 2**20  # for one row of tiles, which leaves most of 2 GB to torch and the model
 COARSEST = 4  # times the training images' pixel
@@ -51,7 +54,7 @@ class Options:
     overlap: float = OVERLAP
     batch_size: int | None = None
     quiet: bool = False
-    spray: Spray | None = None
+    spray: "Spray | None" = None
 
 
 def plan_outputs(images: Sequence[Path], folder: Path, model: Path) -> dict[Path, Outputs]:

@@ -162,7 +162,7 @@ def test_alpha_after_five_bands_and_a_transparent_colour(tmp_path):
     ("found", "wanted", "places"),
     [
         ("Blue,Green,Red,Red edge,Near-Infrared", "nir,red,RE", [4, 2, 3]),
-        ("B,G,R", ",,", [2, 1, 0]),
+        ("Band 1 (Blue),G,red band", ",,", [2, 1, 0]),
         ("Band 1,Band 2", ",", [0, 1]),
         ("blue,green,red,", "red,green,blue,", [2, 1, 0, 3]),
         (",,", "red,green,blue", None),

@@ -13,7 +13,7 @@ import numpy as np
 
 from seafec.extras import needs
 
-with needs("mmseg"):
+with needs("geo"):
     from PIL import Image, ImageOps
 
 COLOUR = 1 << 24  # added to a colour's 24 bits, to keep colours apart from 16-bit values

@@ -84,7 +84,8 @@ class MaskFolderDataset(BaseSegDataset):
     @staticmethod
     def pairs_in(config: Mapping[str, Any]) -> Sequence[Pair]:
         """The files that a dataset with this config reads."""
-        paths = *map(config["data_prefix"].get, ("img_path", "seg_map_path")), config.get("ann_file") or ""
+        prefix = config.get("data_prefix", {})
+        paths = prefix.get("img_path", ""), prefix.get("seg_map_path", ""), config.get("ann_file") or ""
         images, masks, listing = (str(Path(config.get("data_root") or "", path)) for path in paths)
         options = {name: config[name] for name in ("against_rest", "snap", "polygons") if name in config}
         return _find_pairs(images, masks, listing, config.get("part"), config.get("classes"), **options)[1]
