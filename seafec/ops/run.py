@@ -24,7 +24,7 @@ def run(layer: Any, x: Tensor) -> Tensor:
     if as_written:
         _refuse_rewritten_convs(layer, scarf, mefe)
     if is_traced(x):
-        return exported.scarf(layer, x) if layer is scarf and exported.applies(layer, x) else layer.reference(x)
+        return exported.record(layer, x)
     if as_written or (layer is not scarf and layer is not mefe):  # each branch of a SEAFEC sees to itself
         y = layer.reference(x)
     else:

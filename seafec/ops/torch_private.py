@@ -1,6 +1,7 @@
 """Every use of a private part of torch. When a new release breaks something, look here first."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 import torch
@@ -43,6 +44,18 @@ def is_traced(x: Tensor) -> bool:
 @constant_when_compiled
 def _dynamo_is_exporting() -> bool:
     return bool(torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().export)
+
+
+@contextmanager
+def untraced() -> Iterator[None]:
+    """Inside a TorchScript trace, compute tensors that enter it as constants."""
+    state = torch._C._get_tracing_state()
+    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
 
 
 def is_watched() -> bool:

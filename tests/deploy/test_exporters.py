@@ -1,11 +1,16 @@
 """Torch's own exporters on our layers, traced at one size and run at others, with nothing switched."""
 
+import inspect
 import io
 
 import onnx
+import openvino
 import pytest
 import torch
+import torch.nn.functional as F
 import torchvision
+from hypothesis import given
+from hypothesis import strategies as st
 from torch import nn
 from torch.export import Dim
 from torch.testing import assert_close
@@ -13,6 +18,7 @@ from torch.testing import assert_close
 import seafec
 from seafec import EEBA, MEFE, MSCA, SCARF, SEAFEC, Sobel
 from seafec.deploy import OnnxModel
+from tests.parity import cases, error
 from tests.twins import randomized
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -79,6 +85,31 @@ def test_exports_with_dynamic_shapes(name, exporter, tmp_path):
         with torch.no_grad():
             expected = model(x)
             assert_close(exported(x), expected, atol=1e-4 * float(expected.abs().max()), rtol=0)
+
+
+@given(cases(), st.sampled_from([SEAFEC, SEAFEC, SCARF, MEFE]), st.sampled_from([1, 300]), st.booleans())
+def test_the_rearranged_graph_computes_the_equation(tmp_path, case, kind, amplitude, dynamic):
+    """An amplitude of 300 gives logits that overflow without the softmax's shift."""
+    arguments, shape = case
+    known = inspect.signature(kind).parameters
+    layer = randomized(kind(**{name: value for name, value in arguments.items() if name in known})).eval()
+    x = amplitude * torch.randn(shape)
+    if dynamic:
+        exported = onnx_torchscript(layer, F.pad(x, [0, 5, 0, 2]), tmp_path / "m.onnx")
+    else:
+        torch.onnx.export(layer, (x,), tmp_path / "m.onnx", dynamo=False)
+        exported = load_onnx(tmp_path / "m.onnx")
+    with torch.no_grad():
+        assert error(exported(x), layer.double()(x.double())) < 1e-4
+
+
+@pytest.mark.parametrize("size", [1, 3])
+def test_openvino_takes_windows_larger_than_the_map(tmp_path, size):
+    layer, x = randomized(SEAFEC(20, 8, size, 2)).eval(), torch.randn(2, 20, 5, 9)
+    path = seafec.export_onnx(layer, torch.randn(1, 20, 30, 30), tmp_path / "m.onnx")
+    compiled = openvino.compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+    assert_close(torch.from_numpy(compiled(x.numpy())[0]), layer(x), atol=1e-4, rtol=1e-4)
+    assert "LeakyRelu" in {node.op_type for node in onnx.load(path).graph.node}
 
 
 @pytest.mark.parametrize("change", ["hook", "swap", "train", "double"])
