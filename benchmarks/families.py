@@ -11,6 +11,7 @@ import tempfile
 import warnings
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -62,15 +63,17 @@ def sweep(build: Builder, folder: Path) -> dict[str, Any]:
     config = getattr(stock, "pretrained_cfg", {})
     # Attention is often tied to one size, and Inception's auxiliary head needs 299 pixels.
     side = 299 if isinstance(stock, torchvision.models.Inception3) else config.get("input_size", [224])[-1]
-    if config and not config.get("fixed_input_size") and not config.get("min_input_size"):
-        side = min(side, 128)
     x = torch.randn(2, 3, side, side)
+    with suppress(RuntimeError, AssertionError, IndexError, ValueError), torch.no_grad():
+        if config and not config.get("fixed_input_size") and not config.get("min_input_size"):
+            stock(smaller := torch.randn(2, 3, 128, 128))
+            x = smaller
     try:
         seafec.patch(copy.deepcopy(stock))
     except ValueError as error:
         if "reparameterize_model" not in str(error):
             return {"outcome": "refused", "message": str(error).partition(". ")[0]}
-        stock, outcome = reparameterize_model(stock), "patched once merged"
+        stock, outcome = reparameterize_model(stock).eval(), "patched once merged"
     model = copy.deepcopy(stock)
     report = seafec.patch(model, example=x[:1])
 

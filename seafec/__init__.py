@@ -12,6 +12,7 @@ from seafec.losses import DiceFocalLoss
 from seafec.models import MSEANet
 from seafec.ops.dispatch import BackendError, backend
 from seafec.patching import SEAFECBlock, added_parameters, load, patch, save
+from seafec.patching.maps import draw_maps
 
 __version__ = "0.1.0"
 __all__ = [
@@ -27,6 +28,7 @@ __all__ = [
     "Sobel",
     "added_parameters",
     "backend",
+    "draw_maps",
     "explain",
     "export_onnx",
     "load",

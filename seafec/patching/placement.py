@@ -33,6 +33,7 @@ def choose_convs(model: nn.Module, convs: dict[str, Any], taken: list[Any], exam
         f"{name}."
         for name, block in model.named_modules()
         if name and any(callable(getattr(block, method, None)) for method in MERGERS)
+        if any(isinstance(part, nn.BatchNorm2d | nn.SyncBatchNorm) for part in block.modules())  # not merged yet
     )
     costs = {name: _added_work(convs[name], pixels) for name, pixels in trace.pixels.items()}
     on_maps = [name for name in costs if name in added and name not in trace.passed_over and trace.pixels[name][0] > 4]

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import seafec
+from tests.twins import randomized
 
 
 def host():
@@ -51,3 +52,28 @@ def test_the_lightning_recipe_resumes_where_it_stopped(tmp_path):
     torch.testing.assert_close(scope["Leaves"].load_from_checkpoint(tmp_path / "1.ckpt").state_dict(), first)
     torch.testing.assert_close(fit(2, 1, ckpt_path=tmp_path / "1.ckpt"), whole)
     assert any(name.endswith("fuse.weight") and not torch.equal(whole[name], first[name]) for name in whole)
+
+
+def test_maps_are_the_layers_own_and_the_model_is_left_alone(tmp_path):
+    model, photo = host(), torch.randn(3, 20, 30)
+    seafec.patch(model, targets=["0", "2"])
+    figure = seafec.draw_maps(randomized(model), photo, path=tmp_path / "maps.png")
+    assert model.training and not model[0]._forward_pre_hooks and (tmp_path / "maps.png").stat().st_size
+    panels = figure.axes[:6]
+    titles = ["0", "attention", "edges", "2", "no attention in this layer", "edges"]
+    assert [axis.get_title() for axis in panels] == titles
+    attention, edges = (torch.tensor(axis.images[0].get_array()) for axis in panels[1:3])
+    model.eval()
+    torch.testing.assert_close(attention, (9 * model[0].scarf.attention(photo[None]) - 1).abs().mean((0, 1)))
+    torch.testing.assert_close(edges, model[0].mefe.edges(model[0].mefe.features(photo[None])).abs().mean((0, 1)))
+    assert seafec.draw_maps(model, photo[None], "2").axes[0].get_title() == "2"
+
+
+@pytest.mark.parametrize(
+    ("shape", "layers", "message"), [((2, 3, 8, 8), "*", "one image"), ((3, 8, 8), ["0", "3"], "matches '3'.*has: 0")]
+)
+def test_maps_refuse(shape, layers, message):
+    model = host()
+    seafec.patch(model, targets="0")
+    with pytest.raises(ValueError, match=message):
+        seafec.draw_maps(model, torch.randn(shape), layers)
