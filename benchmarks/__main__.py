@@ -13,7 +13,8 @@ os.environ.update(CI="true", ORT_DISABLE_TELEMETRY="1", YOLO_OFFLINE="true", YOL
 import pandas as pd
 import torch
 
-from benchmarks.suite import hosts, layers, processes, report, tools
+from benchmarks import counts
+from benchmarks.suite import backbones, hosts, layers, processes, report, tools
 from benchmarks.suite.race import Race, Row, Settings
 
 RACES: dict[str, Callable[[Settings], Iterable[Race]]] = {
@@ -26,10 +27,13 @@ RACES: dict[str, Callable[[Settings], Iterable[Race]]] = {
     "patch": tools.patch_races,
     "tiling": tools.tiling_races,
     "masks": tools.mask_races,
+    "families": backbones.family_races,
+    "runtimes": backbones.runtime_races,
+    "bf16": backbones.autocast_races,
     "yolo": hosts.yolo_races,
 }
 MEASURES: dict[str, Callable[[Settings], Iterable[Row]]] = {
-    "memory": layers.kept_bytes,
+    "memory": layers.saved_bytes,
     "start-up": processes.start_up,
     "growth": processes.growth,
 }
@@ -37,7 +41,8 @@ MEASURES: dict[str, Callable[[Settings], Iterable[Row]]] = {
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=[*RACES, *MEASURES], default=[*RACES, *MEASURES])
+    groups = [*RACES, *MEASURES, "counts"]
+    parser.add_argument("--only", nargs="+", choices=groups, default=groups)
     parser.add_argument("--threads", nargs="+", type=int, default=sorted({1, torch.get_num_threads()}))
     parser.add_argument("--seed", type=int, default=random.randrange(10**6), help="of the random shapes (default: new)")
     parser.add_argument("--seconds", type=float, default=1.5, help="that a comparison aims to take")
@@ -62,13 +67,17 @@ def main(argv: Sequence[str] | None = None) -> None:
                     f"{race.group} {race.mode}, {race.case}, {race.weights}, threads {threads}: {results} ms",
                     flush=True,
                 )
-        pd.DataFrame(rows).assign(seed=args.seed).to_csv(args.out / "benchmark.csv", index=False)
-    table = pd.DataFrame(rows)
-    summary = report.summary(table)
-    (args.out / "benchmark.md").write_text(summary + "\n")
-    if "seafec" in args.only:
-        report.chart(table, args.out / "benchmark.png")
-    print(f"\n{summary}\n\nWritten to {args.out}")
+        if name != "counts":
+            pd.DataFrame(rows).assign(seed=args.seed).to_csv(args.out / "benchmark.csv", index=False)
+    if rows:
+        table = pd.DataFrame(rows)
+        summary = report.summary(table)
+        (args.out / "benchmark.md").write_text(summary + "\n")
+        if "seafec" in args.only:
+            report.chart(table, args.out / "benchmark.png")
+        print(f"\n{summary}\n\nWritten to {args.out}\n")
+    if "counts" in args.only and not args.quick:
+        counts.main()
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from benchmarks.suite.runtimes import exported
 from tests import literal
 from tests.twins import literal_model, randomized
 
-WEIGHTS = {"kept": "keep", "fresh": "reset"}
+WEIGHTS = {"kept": "keep", "reset": "reset"}
 
 
 def patched(stock: Any, weights: str, **options: Any) -> Any:
@@ -36,18 +36,18 @@ def resnet_races(settings: Settings) -> Iterator[Race]:
         ours = patched(stock, weights)
         for shape in [(8, 3, 32, 32)] if settings.quick else shapes:
             models = {"stock": stock, OURS: ours} | ({"eager": literal_model(ours)} if shape != drawn else {})
-            yield from _races("ResNet-18", weights, models, torch.randn(shape), _classification_loss)
+            yield from _races("ResNet-18", weights, models, torch.randn(shape), classification_loss)
         if not settings.quick:
             last: dict[str, Any] = {"memory_format": torch.channels_last}
             models = {name: copy.deepcopy(model).to(**last) for name, model in {"stock": stock, OURS: ours}.items()}
-            yield from _races("ResNet-18", weights, models, torch.randn(shapes[1]).to(**last), _classification_loss)
+            yield from _races("ResNet-18", weights, models, torch.randn(shapes[1]).to(**last), classification_loss)
 
 
 def deeplab_races(settings: Settings) -> Iterator[Race]:
     stock = torchvision.models.segmentation.deeplabv3_resnet50(num_classes=3, weights_backbone=None)
     x = torch.randn(2, 3, 16, 16) if settings.quick else torch.randn(2, 3, 192, 192)
     models = {"stock": stock, OURS: patched(stock, "kept", scales=(3, 5, 9))}
-    yield from _races("DeepLabV3", "kept", models, x, lambda output: _classification_loss(output["out"]))
+    yield from _races("DeepLabV3", "kept", models, x, lambda output: classification_loss(output["out"]))
 
 
 def msea_races(settings: Settings) -> Iterator[Race]:
@@ -56,7 +56,7 @@ def msea_races(settings: Settings) -> Iterator[Race]:
     drawn = 2, 3, 32 * random.randint(3, 9), 32 * random.randint(3, 9)
     for shape in [(2, 3, 64, 32)] if settings.quick else [(1, 3, 256, 256), (4, 3, 256, 256), drawn]:
         x = torch.randn(shape)
-        for race in _races("MSEA-Net", "fresh", {OURS: ours, "eager": eager}, x, _classification_loss):
+        for race in _races("MSEA-Net", "reset", {OURS: ours, "eager": eager}, x, classification_loss):
             if race.mode == "inference" and not settings.quick:
                 race.contenders |= exported(eager, x)
             yield race
@@ -97,5 +97,5 @@ def _races(
         yield Race(group, case, weights, "training", steps)
 
 
-def _classification_loss(logits: Tensor) -> Tensor:
+def classification_loss(logits: Tensor) -> Tensor:
     return F.cross_entropy(logits, torch.zeros_like(logits[:, 0], dtype=torch.long))

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from torchvision.ops import DeformConv2d
 
-from benchmarks.suite.race import OURS, Race, Row, Settings, gradients, inference
+from benchmarks.suite.race import OURS, REFERENCE, Race, Row, Settings, gradients, inference
 from benchmarks.suite.runtimes import exported
-from seafec import MEFE, SCARF, SEAFEC
+from seafec import MEFE, SCARF, SEAFEC, backend
 from tests.twins import literal_twin, randomized
 
 
@@ -34,7 +34,7 @@ class Case(NamedTuple):
         return torch.randn(self.batch, self.channels, self.height, self.width).to(memory_format=layout)
 
 
-#: From the papers' models. Each is timed with kept and with fresh weights.
+#: From the papers' models. Each is timed with kept and with reset weights.
 PAPER_CASES = [
     Case(1, 16, 16, 160, 160),
     Case(1, 64, 64, 56, 56),
@@ -61,14 +61,14 @@ def cases(settings: Settings) -> list[tuple[Case, str]]:
         height, width = (stride * round(side * random.uniform(0.6, 1.4) / stride) for _ in range(2))
         outputs, options = round(channels * random.uniform(0.6, 1.4)), {"stride": stride} if stride > 1 else {}
         drawn.append(Case(random.randint(2, 4), channels, outputs, height, width, options, index >= 2, "random"))
-    alternating = [(case, ("kept", "fresh")[index % 2]) for index, case in enumerate(drawn + VARIANT_CASES)]
+    alternating = [(case, ("kept", "reset")[index % 2]) for index, case in enumerate(drawn + VARIANT_CASES)]
     if settings.quick:
         return alternating[: len(drawn)]
-    return [(case, weights) for case in PAPER_CASES for weights in ("kept", "fresh")] + alternating
+    return [(case, weights) for case in PAPER_CASES for weights in ("kept", "reset")] + alternating
 
 
 def build(case: Case, weights: str, kind: Any = SEAFEC) -> Any:
-    structure = {} if kind is MEFE else {"norm": weights == "fresh"}
+    structure = {} if kind is MEFE else {"norm": weights == "reset"}
     return randomized(kind(case.channels, case.outputs, **case.options, **structure)).eval()
 
 
@@ -77,7 +77,7 @@ def seafec_races(settings: Settings) -> Iterator[Race]:
         ours, x = build(case, weights), case.input()
         conv = nn.Conv2d(case.channels, case.outputs, **ours.geometry._asdict(), groups=ours.groups, bias=False)
         modules = {"Conv2d": conv, OURS: ours, "eager": literal_twin(ours)}
-        if settings.compile_all or (case in PAPER_CASES and weights == "fresh"):
+        if settings.compile_all or (case in PAPER_CASES and weights == "reset"):
             torch.compiler.reset()
             # One compilation then serves every number of threads.
             options: dict[str, Any] = {"cpp.dynamic_threads": True}
@@ -87,6 +87,7 @@ def seafec_races(settings: Settings) -> Iterator[Race]:
         yield Race("SEAFEC", str(case), weights, "inference", contenders | exported(modules["eager"], x))
         upstream = torch.randn_like(contenders["Conv2d"]())
         contenders = {name: gradients(module.train(), x, upstream) for name, module in modules.items()}
+        contenders[REFERENCE] = backend("reference")(gradients(copy.deepcopy(ours), x, upstream))
         yield Race("SEAFEC", str(case), weights, "training", contenders)
 
 
@@ -111,15 +112,15 @@ def export_races(settings: Settings) -> Iterator[Race]:
             yield Race("exported SEAFEC", str(case), weights, runtime, {OURS: run, "literal": literal[runtime]})
 
 
-def kept_bytes(settings: Settings) -> Iterator[Row]:
+def saved_bytes(settings: Settings) -> Iterator[Row]:
     case = Case(2, 8, 8, 12, 12) if settings.quick else PAPER_CASES[2]
-    for weights in ("kept", "fresh"):
+    for weights in ("kept", "reset"):
         ours, x = build(case, weights).train(), case.input().requires_grad_()
         for name, layer in {OURS: ours, "eager": literal_twin(ours)}.items():
-            yield Row("kept for backward", str(case), weights, "training", 1, name, inputs_kept(layer, x), "inputs")
+            yield Row("saved for backward", str(case), weights, "training", 1, name, inputs_saved(layer, x), "inputs")
 
 
-def inputs_kept(layer: nn.Module, x: Tensor) -> float:
+def inputs_saved(layer: nn.Module, x: Tensor) -> float:
     """The bytes that autograd holds after a forward pass, over those of the input."""
     held: dict[int, int] = {}
 

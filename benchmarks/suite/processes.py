@@ -43,7 +43,7 @@ def start_up(settings: Settings) -> Iterator[Row]:
         for state in ["warm"] if settings.quick else ["cold", "warm"]:
             steps = "import", "first inference", "then a first training step"
             for step, seconds in zip(steps, _numbers(FIRST_CALLS, environment), strict=True):
-                yield Row("start-up", f"{state} cache", "fresh", step, 1, OURS, seconds, "s")
+                yield Row("start-up", f"{state} cache", "reset", step, 1, OURS, seconds, "s")
 
 
 def growth(settings: Settings) -> Iterator[Row]:
@@ -52,7 +52,7 @@ def growth(settings: Settings) -> Iterator[Row]:
         return
     for side in [32] if settings.quick else [320, 1012]:
         seconds, kibibytes = _numbers(GROWTH, {}, str(side))
-        labels = "growth", f"1x32x{side}x{side}", "fresh"
+        labels = "growth", f"1x32x{side}x{side}", "reset"
         yield Row(*labels, "time", 1, OURS, 1e9 * seconds / side**2, "ns a pixel")
         yield Row(*labels, "peak memory", 1, OURS, 1024 * kibibytes / side**2, "bytes a pixel")
 

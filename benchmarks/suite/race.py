@@ -10,9 +10,11 @@ from torch import Tensor, nn
 
 from seafec.check.timing import Run, gradients, inference, median_seconds
 
-__all__ = ["FLOORS", "OURS", "Race", "Row", "Run", "Settings", "gradients", "inference", "training_step"]
+__all__ = ["FLOORS", "OURS", "REFERENCE", "Race", "Row", "Run", "Settings", "gradients", "inference", "training_step"]
 
 OURS = "seafec"
+#: Our layer on the reference path, which is no peer.
+REFERENCE = "reference"
 #: These compute something else, and show what the work would cost without our layers.
 FLOORS = ("Conv2d", "DeformConv2d", "stock")
 

@@ -6,7 +6,7 @@ import matplotlib.pyplot as plt
 import pandas as pd
 from scipy.stats import gmean
 
-from benchmarks.suite.race import FLOORS, OURS
+from benchmarks.suite.race import FLOORS, OURS, REFERENCE
 
 RACE = ["group", "case", "weights", "mode", "threads"]
 COLOURS = {"Conv2d": "#9e9e9e", OURS: "#2e7d32"}
@@ -19,7 +19,7 @@ def times(rows: pd.DataFrame) -> pd.DataFrame:
 
 def summary(rows: pd.DataFrame) -> str:
     table = times(rows)
-    ours, peers = table[OURS], table.drop(columns=[OURS, *FLOORS], errors="ignore")
+    ours, peers = table[OURS], table.drop(columns=[OURS, REFERENCE, *FLOORS], errors="ignore")
     floor = table.reindex(columns=["Conv2d", "stock"]).min(axis=1)
     literal = table.reindex(columns=["eager", "literal"]).min(axis=1)
     compiled = table.reindex(columns=["compiled"]).min(axis=1)
@@ -29,11 +29,13 @@ def summary(rows: pd.DataFrame) -> str:
             "compiled": compiled / ours,
             "peer": peers.min(axis=1) / ours,
             "floor": ours / floor,
+            "reference": table.reindex(columns=[REFERENCE]).min(axis=1) / literal,
         }
     )
     lines = [
-        "| What | Mode | Weights | Threads | Vs literal | Vs compiled | Vs best peer | Time over stock |",
-        "|---|---|---|---|---|---|---|---|",
+        "| What | Mode | Weights | Threads | Vs literal | Vs compiled | Vs best peer | Time over stock "
+        "| Reference path's time over literal |",
+        "|---|---|---|---|---|---|---|---|---|",
     ]
     for labels, group in ratios.groupby(["group", "mode", "weights", "threads"], sort=False):
         cells = [_spread(group[column].dropna()) for column in ratios]
@@ -54,7 +56,9 @@ def _spread(ratios: pd.Series) -> str:
 
 
 def chart(rows: pd.DataFrame, path: Path) -> None:
-    layers = times(rows[(rows.group == "SEAFEC") & (rows.threads == rows.threads.max())])
+    layers = times(
+        rows[(rows.group == "SEAFEC") & (rows.threads == rows.threads.max()) & (rows.contender != REFERENCE)]
+    )
     figure, axes = plt.subplots(1, 2, figsize=(10, 3.2), sharex=True, layout="constrained")
     for axis, mode in zip(axes, ("inference", "training"), strict=True):
         table = layers.xs(mode, level="mode").dropna(axis=1, how="all").dropna()
