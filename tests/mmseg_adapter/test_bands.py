@@ -5,6 +5,7 @@ import pytest
 import shapely
 import torch
 from mmengine.config import Config
+from mmengine.runner import CheckpointLoader
 from mmseg.apis import inference_model, init_model
 from mmseg.registry import DATASETS
 from PIL import Image
@@ -56,7 +57,7 @@ def test_five_bands_train_from_rgb_weights_resume_and_export(tmp_path):
     main(["train", str(path)])
     main(["train", str(path), "--resume", "--cfg-options", "train_cfg.max_epochs=2"])
     checkpoint = tmp_path / "work/epoch_2.pth"
-    first = torch.load(checkpoint)["state_dict"]["backbone.conv1.weight"]
+    first = CheckpointLoader.load_checkpoint(str(checkpoint))["state_dict"]["backbone.conv1.weight"]
     torch.testing.assert_close(first[:, 1:4], rgb * 3 / 5)
 
     main(["export", str(path), str(checkpoint)])

@@ -69,7 +69,10 @@ def read_labelled(labels: Path, photos: Sequence[Path]) -> dict[Path, Labelled]:
 
 def _checked(entries: Iterator[Labelled], file: Path) -> list[Labelled]:
     try:
-        return list(entries)
+        found = list(entries)
+        if not all(isinstance(label, str) and label.strip() for entry in found for label, _ in entry.shapes):
+            raise ValueError("one of them has no label")
+        return found
     except (ValueError, LookupError, TypeError, shapely.errors.ShapelyError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise MaskError(f"{file} cannot be read as polygons: {cause}.") from error

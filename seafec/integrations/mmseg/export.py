@@ -55,7 +55,8 @@ def export_segmenter(config: Config, checkpoint: str | Path, path: str | Path, s
     crop = (model.test_cfg or {}).get("crop_size") or getattr(pixels, "size", None)
     if not crop:
         raise ValueError("The config has no crop size. Set model.test_cfg.crop_size to the side of the training crops.")
-    reverse = bands == 3 and not pixels.channel_conversion
+    converts = any(getattr(pixels, name, False) for name in ("channel_conversion", "_channel_conversion"))  # the fork's
+    reverse = bands == 3 and not converts
     mean, std = (
         getattr(pixels, name, torch.full([bands], x)).flatten().tolist() for name, x in (("mean", 0), ("std", 1))
     )

@@ -8,11 +8,22 @@ from typing import Any
 import torch
 from mmengine.config import Config
 from mmengine.runner import CheckpointLoader, find_latest_checkpoint
+from mmseg.models import SegDataPreProcessor
+from mmseg.registry import MODELS
 from torch import Tensor, nn
 
 from seafec.data.bands import RGB
 from seafec.data.imagery import Imagery
 from seafec.integrations.mmseg.dataset import MaskFolderDataset
+
+
+@MODELS.register_module()
+class BandsDataPreProcessor(SegDataPreProcessor):
+    """The fork's own takes the statistics of one or three bands only."""
+
+    def __init__(self, mean: Sequence[float], std: Sequence[float], **kwargs: Any) -> None:
+        super().__init__(mean=[0.0], std=[1.0], **kwargs)
+        self.mean, self.std = torch.tensor(mean).view(-1, 1, 1), torch.tensor(std).view(-1, 1, 1)
 
 
 def dicts_in(config: object) -> Iterator[dict]:
@@ -55,10 +66,12 @@ def set_imagery(config: Config, imagery: Imagery) -> None:
     if not imagery.is_photos:
         config.model.backbone["in_channels"] = len(imagery.bands)
     if imagery.mean:
-        default = config.get("data_preprocessor") or {"type": "SegDataPreProcessor"}
+        settings = dict(config.model.get("data_preprocessor") or config.get("data_preprocessor") or {})
+        if "SegDataPreProcessor" in str(settings.get("type", "SegDataPreProcessor")):
+            settings["type"] = "BandsDataPreProcessor"
         # The dataset gives three bands in reverse, as mmseg's loader does.
-        settings = {"mean": imagery.mean, "std": imagery.std, "bgr_to_rgb": True, "rgb_to_bgr": False}
-        config.model["data_preprocessor"] = {**config.model.get("data_preprocessor", default), **settings}
+        settings.update(mean=imagery.mean, std=imagery.std, bgr_to_rgb=True, rgb_to_bgr=False)
+        config.model["data_preprocessor"] = settings
 
 
 def adapt_rgb_weights(backbone: nn.Module, bands: Sequence[str]) -> None:
