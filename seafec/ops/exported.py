@@ -58,17 +58,20 @@ def _scarf_terms(layer: Any, x: Tensor, weight: float, constant: bool) -> list[T
     """Each tap's share of `weight * layer(x)`. With `constant`, the weights enter the graph as folded numbers."""
     (size, stride, padding, dilation), channels, count = layer.geometry, layer.in_channels, layer.geometry.taps
     with untraced() if constant else nullcontext():
-        filters, shifts, slope = folded(layer)
-        filters = _by_tap(filters.reshape(channels, count, 1, size, size))
+        weights, biases, slope = folded(layer)
+        filters, shifts = (
+            _by_tap(weights.reshape(channels, count, 1, size, size)),
+            _by_tap(biases.view(channels, count)),
+        )
         project = _by_tap(weight * layer.project.weight.reshape(layer.out_channels, count, -1, 1, 1))
         attend = -layer.attend.weight.reshape(channels, count, 1, 1)
-        shifts, highest, lowest = _by_tap(shifts.view(channels, count)), attend.amax(1), attend.amin(1)
-        attend, slope = _by_tap(attend), float(slope) if constant else slope
+        factors, highest, lowest = _by_tap(attend), attend.amax(1), attend.amin(1)
+        leak = float(slope) if constant else 0.0
         order = resample.arange(channels * count, shifts[0])
 
     features = [F.conv2d(x, *pair, stride, padding, dilation, channels) for pair in zip(filters, shifts, strict=True)]
     # ONNX Runtime's own PRelu is slow.
-    features = [F.leaky_relu(z, slope) if constant else z * slope + z.relu() * (1 - slope) for z in features]
+    features = [F.leaky_relu(z, leak) if constant else z * slope + z.relu() * (1 - slope) for z in features]
     # After a Reshape, ONNX Runtime could not tell that the terms share their batch, and would not fuse their sum.
     means = torch.cat([F.adaptive_avg_pool2d(part, 1) for part in features], 1).flatten(1)
     gate = layer.gate(means.index_select(1, order.view(count, channels).T.flatten()))
@@ -77,7 +80,7 @@ def _scarf_terms(layer: Any, x: Tensor, weight: float, constant: bool) -> list[T
         # Negated, like `attend`, or ONNX Runtime would make each product below a convolution and a change of layout.
         mean = -resample.patch_mean(x, size, stride, padding, dilation, training=False)
         top = torch.maximum(mean * highest, mean * lowest).detach()
-        scores = [(mean * factor - top).exp() for factor in attend]
+        scores = [(mean * factor - top).exp() for factor in factors]
         inverse = reduce(torch.add, scores).reciprocal()
         features = [part * score * inverse for part, score in zip(features, scores, strict=True)]
     return [(features[tap] * gates[tap], project[tap], layer.groups) for tap in range(count)]

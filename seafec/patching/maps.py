@@ -36,7 +36,7 @@ def draw_maps(
         raise ValueError(f"photo must be one image, (C, H, W) or (1, C, H, W), but is {tuple(photo.shape)}")
     photo = photo.detach().reshape(1, *photo.shape[-3:])
     ours = {name: layer for name, layer in named_convs(model) if isinstance(layer, ConvLike)}
-    chosen: dict[nn.Module, str] = {}
+    chosen: dict[Any, str] = {}
     for pattern in [layers] if isinstance(layers, str) else layers:
         if not (found := {layer: name for name, layer in ours.items() if fnmatchcase(name, pattern)}):
             raise ValueError(f"no layer matches {pattern!r}. The model has: {', '.join(ours) or 'none; patch it'}")
