@@ -4,6 +4,7 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
+import timm
 from common.flags import count, make_parser, number, positive
 from common.variants import VARIANTS
 
@@ -57,16 +58,19 @@ def parse_flags(description: str | None, argv: Sequence[str] | None) -> argparse
     if deeplab:
         add("--targets", nargs="+", default=[recipe.model.patch.targets], help="aspp, bottlenecks, or name patterns")
         add("--depth", type=int, choices=[18, 50], default=recipe.model.backbone.depth, help="of the ResNet")
-        start = parser.add_mutually_exclusive_group().add_argument
-        start("--weights", type=Path, help="the ResNet's weights (.safetensors or .pth), in place of timm's download")
-        start("--scratch", action="store_true", help="start from random weights")
     else:
         share = recipe.train_dataloader.dataset.patches.min_weed
         add("--min-weed", type=number(float, 0, 1), default=share, help="the share of weed in a training patch")
+        add("--encoder", help="a timm backbone for every variant; unet is then segmentation_models_pytorch's")
+    start = parser.add_mutually_exclusive_group().add_argument
+    start("--weights", type=Path, help="the backbone's weights (.safetensors or .pth), in place of timm's download")
+    start("--scratch", action="store_true", default=False if deeplab else None, help="start from random weights")
 
     args = parser.parse_args(argv)
     if args.image_size < 32 if deeplab else args.image_size < 64 or args.image_size % 32:
         parser.error("--image-size must be at least 32 for deeplabv3, and 64, 96, 128... for msea-net")
+    if not deeplab:
+        _check_encoder(parser, args)
     if args.split and (args.folds or args.group):
         parser.error("--split is a finished split, so it goes with neither --folds nor --group")
     if not args.images.is_file() and (args.class_field or args.area or args.block or args.nodata):
@@ -77,3 +81,12 @@ def parse_flags(description: str | None, argv: Sequence[str] | None) -> argparse
         if not deeplab and getattr(args, name) != parser.get_default(name):
             parser.error(f"--{name.replace('_', '-')} is for SEAFEC's layers, and msea-net has none")
     return args
+
+
+def _check_encoder(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
+    if args.weights and not (args.encoder and args.weights.is_file()):
+        parser.error("--weights takes a file, for the backbone that --encoder names")
+    if args.encoder and not timm.is_model(args.encoder):
+        parser.error(f"timm has no model named {args.encoder!r}")
+    if args.encoder and (replaced := [v for v in args.variants if "msca_encoder" in (MSEA_VARIANTS[v] or {})]):
+        parser.error(f"{replaced[0]} changes the paper's encoder, which --encoder replaces")

@@ -2,6 +2,7 @@
 
 import math
 from argparse import Namespace
+from importlib import import_module
 from pathlib import Path
 
 from common.processes import world_size
@@ -71,12 +72,22 @@ def _set_deeplab(config: Config, args: Namespace, data: FieldData, variant: str)
 def _set_msea_net(config: Config, args: Namespace, data: FieldData, variant: str) -> None:
     if (ablation := MSEA_VARIANTS[variant]) is not None:
         config.model.backbone.update(ablation)
+    elif args.encoder:
+        config.custom_imports.imports.append("segmentation.unet")
+        import_module("segmentation.unet")
+        config.model.backbone.type = "EncoderUNet"
+        config.model.decode_head.update(in_channels=16, channels=16)
+        config.model.data_preprocessor.test_cfg = {"size_divisor": 32}
     else:
         # Up-convolutions, as in the original. mmseg's interpolation would fix the image size in the ONNX file.
         bands = len(config.train_dataloader.dataset.imagery.bands)
         config.model.backbone = {"type": "UNet", "in_channels": bands, "upsample_cfg": {"type": "DeconvModule"}}
         config.model.decode_head.update(in_channels=64, channels=64)
         config.model.data_preprocessor.test_cfg = {"size_divisor": 16}  # for a photo smaller than one window
+    if args.encoder:
+        config.model.backbone.update(encoder=args.encoder, pretrained=not args.scratch)
+    if args.weights:
+        config.model.backbone.encoder_options = {"pretrained_cfg_overlay": {"file": str(args.weights.absolute())}}
     patches = config.train_dataloader.dataset.patches
     patches.update(size=args.image_size, scale=args.scale, min_weed=args.min_weed, weeds=data.weeds)
 

@@ -9,15 +9,26 @@ from seafec.ops import resample
 
 
 class EEBA(nn.Module):
-    """Adds spatial attention over the input's edges, then max-pools: (B, C, H, W) -> (B, C, H // 2, W // 2)."""
+    """Adds spatial attention over the input's edges, then max-pools: (B, C, H, W) -> (B, C, H // 2, W // 2).
+
+    `pool=False` keeps the size.
+    """
+
+    pool = True  # for pickles that lack it
 
     def __init__(
-        self, channels: int, *, device: torch.device | str | None = None, dtype: torch.dtype | None = None
+        self,
+        channels: int,
+        *,
+        pool: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        self.channels = channels
+        self.channels, self.pool = channels, pool
         self.sobel = Sobel()
         self.spa = SPA(channels, device=device, dtype=dtype)
 
     def forward(self, x: Tensor) -> Tensor:
-        return resample.max_pool(x + self.spa(self.sobel(x)))
+        x = x + self.spa(self.sobel(x))
+        return resample.max_pool(x) if self.pool else x

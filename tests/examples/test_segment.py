@@ -77,6 +77,39 @@ def resnet(tmp_path_factory):
     return path
 
 
+def test_a_pretrained_encoder_reaches_both_nets_and_the_onnx_file(field, tmp_path):
+    from mmseg.registry import MODELS
+
+    start = timm.create_model("resnet10t").state_dict()
+    save_file(start, weights := tmp_path / "start.safetensors")
+    more = ["--model", "msea-net", "--encoder", "resnet10t", "--weights", weights, "--image-size", 64, "--lr", 1e-6]
+    more = flags(field, *more, "--classes", *tiny.CLASSES, "--out", tmp_path)
+    segment.main([*more, "--variants", "full"])
+    run, name = tmp_path / "runs/full-seed0", "layer4.0.conv2.weight"
+    trained = torch.load(run / "best.pth")["state_dict"][f"backbone.net.encoder.{name}"]
+    torch.testing.assert_close(trained, start[name], rtol=0, atol=1e-4)
+    assert seafec.predict_tiled(run / "model.onnx", torch.zeros(3, 70, 90, dtype=torch.uint8)).shape == (70, 90)
+
+    args = parse_flags(None, more)
+    unet = MODELS.build(run_config(args, FieldData(args), planned_runs(args)[0]).model.backbone)
+    unet.init_weights()
+    assert torch.equal(unet.net.encoder.model.get_parameter(name), start[name])
+
+
+@pytest.mark.parametrize(
+    ("more", "message"),
+    [
+        (["--encoder", "resnet81"], "no model named"),
+        (["--encoder", "resnet18", "--variants", "no-msca"], "which --encoder replaces"),
+        (["--weights", __file__], "that --encoder names"),
+    ],
+)
+def test_bad_encoder_flags(field, capsys, more, message):
+    with pytest.raises(SystemExit):
+        parse_flags(None, flags(field, "--model", "msea-net", *more))
+    assert message in capsys.readouterr().err
+
+
 def test_deeplab_in_two_processes_from_local_weights(field, resnet, tmp_path):
     more = ["--depth", 18, "--weights", resnet, "--image-size", 32, "--scale", 0.5, "--variants", "seafec"]
     more += ["--new-lr-mult", 10, "--val-only", "--no-onnx", "--out", tmp_path]
