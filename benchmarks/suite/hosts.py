@@ -60,6 +60,14 @@ def msea_races(settings: Settings) -> Iterator[Race]:
             if race.mode == "inference" and not settings.quick:
                 race.contenders |= exported(eager, x)
             yield race
+    if not settings.quick:
+        import segmentation_models_pytorch as smp
+
+        unet = smp.Unet("tu-resnet18", encoder_weights=None, classes=2)
+        models = {"stock": unet, OURS: seafec.MSEANet(2, encoder="resnet18")}
+        for shape in (1, 3, 256, 256), drawn:
+            x = torch.randn(shape).contiguous(memory_format=torch.channels_last)  # the faster layout for the U-Net
+            yield from _races("MSEA-Net on ResNet-18, against a U-Net", "reset", models, x, classification_loss)
 
 
 def yolo_races(settings: Settings) -> Iterator[Race]:
