@@ -20,7 +20,7 @@ bench: $(VENV)/.everything
 	$(BIN)/python -m benchmarks $(ARGS)
 
 gpu: $(VENV)/.everything
-	$(BIN)/python -m pytest --confcutdir=tests/gpu tests/gpu
+	$(BIN)/python -m pytest tests/gpu
 	$(BIN)/python -m benchmarks.gpu
 
 # The MMSegmentation adapter against the onedl fork, which cannot share an environment with upstream.

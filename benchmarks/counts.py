@@ -39,7 +39,7 @@ class Counter(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, name = func(*args, **kwargs or {}), func.overloadpacket.__name__
-        inputs, outputs = _tensors((args, kwargs)), _tensors(result)
+        inputs, outputs = _tensors((args, {**(kwargs or {}), "out": None})), _tensors(result)
         if func.is_view or name == "_unsafe_view" or not outputs:
             return result
         self._hold(outputs)

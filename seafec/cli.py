@@ -41,6 +41,10 @@ def build_parser() -> argparse.ArgumentParser:
     add("photos", type=Path, metavar="PHOTO", nargs="+", help="a photo, or a folder to search for them")
     add("--out", type=Path, metavar="FILE.csv", help="the file to write (default: standard output)")
     add("--top", type=int, default=3, help="classes for each photo (default: %(default)s)")
+    about = "report which backend runs where, test the fused kernels, and turn them on for a GPU that passes"
+    add = commands.add_parser("check", help=about, description=about).add_argument
+    add("--backend", choices=["numba", "triton"], help="what to test (default: triton with a GPU, numba without)")
+    add("--timeout", type=float, default=300, metavar="SECONDS", help="for one case (default: %(default)s)")
     return parser
 
 
@@ -53,10 +57,28 @@ def main(argv: list[str] | None = None) -> None:
             run(argv[1:])
         elif argv[:1] == ["classify"]:
             classify(build_parser().parse_args(argv))
+        elif argv[:1] == ["check"]:
+            check(build_parser().parse_args(argv))
         else:
             segment(build_parser().parse_args(argv))
     except MissingExtraError as error:
         sys.exit(f"seafec: {error}")
+
+
+def check(args: argparse.Namespace) -> None:
+    from seafec.check import command
+
+    if not 0 < args.timeout <= 86400:
+        sys.exit(f"seafec: --timeout must be above 0 and at most 86400 seconds, but is {args.timeout:g}")
+    try:
+        passed = command.check(args.backend, args.timeout)
+    except OSError as error:
+        sys.exit(f"seafec: {error}. Nothing was recorded. SEAFEC_CACHE names the folder for records.")
+    except KeyboardInterrupt:
+        print("seafec: Interrupted. Nothing was recorded for the device in progress.", file=sys.stderr)
+        sys.exit(130)
+    if not passed:
+        sys.exit(1)
 
 
 def classify(args: argparse.Namespace) -> None:

@@ -4,10 +4,12 @@ import copy
 
 import torch
 from hypothesis import strategies as st
-from torch import nn
 
 import seafec
-from tests.twins import literal_tensors, literal_twin, randomized
+from seafec.check.parity import error, mismatches, off_the_kinks, randomized, step
+from tests.twins import literal_tensors, literal_twin
+
+__all__ = ["assert_layer_matches_literal", "assert_matches_literal", "cases", "error"]
 
 
 @st.composite
@@ -36,54 +38,33 @@ def cases(draw, kernel_sizes=(1, 3, 3, 3, 5), max_channels=20, max_side=23):
     return arguments, (draw(st.integers(4, 5)), arguments["in_channels"], *sides)
 
 
-def error(actual, expected, floor=0.0):
-    """The relative error in norm. `floor` stands in for the norm of a value that is zero but for rounding."""
-    assert actual.shape == expected.shape
-    return ((actual.double().cpu() - expected).norm() / max(expected.norm(), floor, 1e-30)).item()
+def under_literal_names(layer, results):
+    """What `step` returned for our layer, as it would for the literal twin."""
+    grads = {name: results[f"{name}.grad"] for name, _ in layer.named_parameters()}
+    grads = {f"{name}.grad": grad for name, grad in literal_tensors(layer, grads, offsets=False).items()}
+    return results | grads | {name: value.clone() for name, value in literal_tensors(layer).items()}
 
 
-@torch.no_grad()
-def off_the_kinks(twin, shape):
-    """A random input that puts no activation within rounding of zero, where either slope would be right."""
-    probe, distances = copy.deepcopy(twin), []
-    for module in probe.modules():
-        if isinstance(module, nn.PReLU | nn.ReLU):
-            module.register_forward_pre_hook(lambda _, z: distances.append(z[0][z[0] != 0].abs().flatten()))
-    for _ in range(20):
-        distances.clear()
-        probe(x := torch.randn(shape).double())
-        if (torch.cat(distances) > 1e-6).all():
-            break
-    return x
+def assert_layer_matches_literal(backend, layer, shape, *, channels_last=False, autocast=None, coarse=False):
+    """Outputs with and without autograd, every gradient and the running statistics.
 
-
-def assert_matches_literal(
-    backend, arguments, shape, *, training, channels_last=False, device="cpu", output=1e-5, gradient=2e-4
-):
-    """Outputs with and without autograd, every gradient and the running statistics."""
-    torch.manual_seed(0)
-    layer = randomized(seafec.SEAFEC(**arguments)).train(training)
-    twin = literal_twin(layer).double()
-    layer.to(device)
-    x64 = off_the_kinks(twin, shape).requires_grad_()
+    Where rounding is `coarse`, the literal layer's own errors in that precision set the scale.
+    """
+    twin, weight = literal_twin(layer), next(layer.parameters())
+    exact = copy.deepcopy(twin).double()
     layout = torch.channels_last if channels_last else torch.contiguous_format
-    x = x64.detach().to(device, torch.float32, memory_format=layout).requires_grad_()
-    expected = twin(x64)
-    upstream = torch.randn(expected.shape)
-    expected.backward(upstream.double())
+    x = off_the_kinks(exact, shape).to(weight.dtype, memory_format=layout)
+    expected, peer = step(exact, x.double()), step(twin, x, autocast) if coarse else None
     with seafec.backend(backend):
-        y = layer(x)
-        y.backward(upstream.to(device))
-    assert error(y, expected) < output
-    assert error(x.grad, x64.grad) < gradient
+        actual = under_literal_names(layer, step(layer, x, autocast))
+        if not coarse:
+            with torch.no_grad():
+                actual["inference"], expected["inference"] = layer(x), exact(x.double())
+    assert actual["y"].dtype == (autocast or x.dtype)
+    assert mismatches(actual, expected, peer) == {}
 
-    grads = literal_tensors(layer, {name: p.grad for name, p in layer.named_parameters()}, offsets=False)
-    largest = max(p.grad.norm() for p in twin.parameters())
-    for name, parameter in twin.named_parameters():
-        assert error(grads[name], parameter.grad, floor=1e-2 * largest) < gradient, name
-    state = literal_tensors(layer)
-    for name, buffer in twin.named_buffers():
-        assert error(state[name], buffer.double()) < output, name
 
-    with torch.no_grad(), seafec.backend(backend):
-        assert error(layer(x), twin(x64)) < output
+def assert_matches_literal(backend, arguments, shape, *, training, channels_last=False, device="cpu"):
+    torch.manual_seed(0)
+    layer = randomized(seafec.SEAFEC(**arguments)).train(training).to(device)
+    assert_layer_matches_literal(backend, layer, shape, channels_last=channels_last)

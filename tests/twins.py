@@ -6,8 +6,11 @@ import torch
 from torch import nn
 
 from seafec import MEFE, SCARF, SEAFEC
+from seafec.check.parity import randomized
 from seafec.patching.targets import named_convs
 from tests import literal
+
+__all__ = ["literal_model", "literal_tensors", "literal_twin", "randomized"]
 
 
 def literal_tensors(layer, tensors=None, *, offsets=True):
@@ -54,7 +57,7 @@ def _mefe_tensors(layer, tensors):
 
 
 def literal_twin(layer):
-    """The literal layer that computes what `layer` does. Its SCARF and MEFE have no bias."""
+    """The literal layer that computes what `layer` does, each norm in its mode. Its SCARF and MEFE have no bias."""
     sizes = layer.in_channels, layer.out_channels, *layer.geometry
     with torch.random.fork_rng(devices=[]):
         if isinstance(layer, SCARF):
@@ -67,7 +70,15 @@ def literal_twin(layer):
             twin = literal.SEAFEC(*sizes, layer.groups, layer.bias is not None, *options)
             twin.gain = 1.0 if norm else 1 / layer.start_logit.double().sigmoid().item()
     twin.to(next(layer.parameters())).load_state_dict(literal_tensors(layer))
-    return twin.train(layer.training)
+    modes = {
+        name: torch.full_like(value, layer.get_submodule(name.rpartition(".")[0]).training)
+        for name, value in layer.state_dict().items()
+    }
+    twin.train(layer.training)
+    for name, mode in literal_tensors(layer, modes).items():
+        if name.endswith("num_batches_tracked"):
+            twin.get_submodule(name.rpartition(".")[0]).train(bool(mode))
+    return twin
 
 
 def literal_model(model):
@@ -78,23 +89,3 @@ def literal_model(model):
             parent, _, child = name.rpartition(".")
             setattr(twin.get_submodule(parent), child, literal_twin(layer))
     return twin
-
-
-@torch.no_grad()
-def randomized(module):
-    """`module` with no weight or running statistic left at a special value."""
-    for part in module.modules():
-        if isinstance(part, nn.Conv1d | nn.Conv2d):
-            part.reset_parameters()
-        elif isinstance(part, nn.BatchNorm2d | nn.SyncBatchNorm):
-            for tensor in (part.weight, part.running_var):
-                tensor.uniform_(0.5, 1.5)
-            for tensor in (part.bias, part.running_mean):
-                tensor.normal_(0, 0.2)
-        elif isinstance(part, nn.PReLU):
-            part.weight.uniform_(-0.6, -0.1)
-        elif isinstance(part, SEAFEC):
-            part.logit_offset.normal_(0, 0.3)
-            if part.bias is not None:
-                part.bias.normal_()
-    return module

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from seafec.check import parity
 from seafec.check.timing import Run, gradients, inference, median_seconds
 
 __all__ = ["FLOORS", "OURS", "REFERENCE", "Race", "Row", "Run", "Settings", "gradients", "inference", "training_step"]
@@ -50,10 +51,13 @@ class Race:
     weights: str
     mode: str
     contenders: dict[str, Run] = field(default_factory=dict)
+    device: str = "cpu"
+    #: How far the outputs may differ, relative to ours.
+    tolerance: float = 1e-4
 
     def run(self, settings: Settings) -> list[Row]:
         self._check({name: run() for name, run in self.contenders.items()})
-        times = median_seconds(self.contenders, 0 if settings.quick else settings.seconds)
+        times = median_seconds(self.contenders, 0 if settings.quick else settings.seconds, self.device)
         labels = self.group, self.case, self.weights, self.mode, torch.get_num_threads()
         return [Row(*labels, name, 1e3 * seconds, "ms") for name, seconds in times.items()]
 
@@ -61,8 +65,8 @@ class Race:
         ours = outputs.pop(OURS)
         for name, output in outputs.items():
             if name not in FLOORS and output is not None:
-                error = (torch.as_tensor(output) - torch.as_tensor(ours)).norm() / torch.as_tensor(ours).norm()
-                if not error < 1e-4:
+                error = parity.error(torch.as_tensor(output), torch.as_tensor(ours))
+                if not error < self.tolerance:
                     raise RuntimeError(f"{self.group}, {self.case}, {self.mode}: {name} differs by {error:.2g}")
 
 

@@ -39,12 +39,11 @@ def describe(layer: Any, x: Tensor) -> tuple[Spec, list[Tensor], list[Tensor], l
     structure = layer.in_channels, layer.out_channels, layer.groups, layer.geometry, span, normed, scales, grid
     eps = tuple([float(norm.eps) for norm in entries])
     batched = tuple([norm.training for norm in entries])
-    shared = ("",) * len(entries)
-    spec = Spec(*structure, compute_dtype(x), eps, batched, shared)
+    spec = Spec(*structure, compute_dtype(x), eps, batched)
     if any(batched) and x.shape[0] == 1:
         counts = spec.norm_counts(1, layer.geometry.output_size(x.shape[2]), layer.geometry.output_size(x.shape[3]))
         batched = tuple([bool(norms.has_batch_statistics(entries[i], counts[i])) for i in range(len(entries))])
-        spec = Spec(*structure, spec.dtype, eps, batched, shared)
+        spec = Spec(*structure, spec.dtype, eps, batched)
     return spec, parameters, buffers, every_norm
 
 

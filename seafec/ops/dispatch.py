@@ -17,8 +17,8 @@ from seafec.ops.unmodified import Checked, refuse_quantisation, why_modified
 
 PACKAGES = {"numba": "seafec.ops.cpu", "triton": "seafec.ops.gpu"}
 BACKENDS = ("auto", "reference", *PACKAGES)
-#: By backend and whether it is chosen automatically. Beyond these, compiling takes minutes.
-LARGEST_KERNEL = {("numba", True): 7, ("numba", False): 7, ("triton", True): 3, ("triton", False): 7}
+#: Beyond these, compiling takes minutes.
+LARGEST_KERNEL = {"numba": 7, "triton": 3}
 
 # Process-wide, like torch's own backend flags, so that autograd's threads see it. The newest open block decides.
 _blocks: list[tuple[str, object]] = [("auto", None)]
@@ -118,7 +118,7 @@ def _why_not(name: str, layer: Checked, x: Tensor, backends: Sequence[str], forc
         return "the input is empty"
     if shares_statistics(layer):  # and ranks that chose differently would wait for each other forever
         return "its norms share statistics between processes"
-    kernel_size, largest = getattr(layer, "kernel_size", (1,))[0], LARGEST_KERNEL[name, not forced]
+    kernel_size, largest = getattr(layer, "kernel_size", (1,))[0], LARGEST_KERNEL[name]
     if kernel_size > largest:
         return f"the kernels are unrolled over the taps, up to {largest}x{largest}"
     if name == "triton" and x.numel() // x.shape[1] >= 2**30:

@@ -147,7 +147,7 @@ def _op_gradients(ctx: Any, grads: list[Tensor | None]) -> tuple[Any, ...]:
 
 _CALL = (
     "Tensor x, Tensor[] parameters, Tensor[] buffers, str backend, bool channels_last, "
-    "int[] sizes, bool[] flags, int[] scales, ScalarType dtype, float[] eps, str shared"
+    "int[] sizes, bool[] flags, int[] scales, ScalarType dtype, float[] eps"
 )
 LIBRARY.define(f"layer({_CALL}) -> Tensor[]")
 LIBRARY.define(f"layer_backward(Tensor[] saved, Tensor upstream, {_CALL}) -> Tensor[]")

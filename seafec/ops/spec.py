@@ -12,7 +12,7 @@ from seafec.ops.geometry import Geometry
 class Spec(NamedTuple):
     """All that the op knows of a layer, apart from its tensors.
 
-    The last three fields have one entry for each norm: SCARF's if it has one, then MEFE's by stage and scale.
+    The last two fields have one entry for each norm: SCARF's if it has one, then MEFE's by stage and scale.
     """
 
     channels: int
@@ -29,8 +29,6 @@ class Spec(NamedTuple):
     eps: tuple[float, ...]
     #: Whether the norm uses the batch's statistics.
     batched: tuple[bool, ...]
-    #: The name of the process group that shares them, or "".
-    shared: tuple[str, ...]
 
     @property
     def each(self) -> int:
@@ -88,15 +86,15 @@ class Spec(NamedTuple):
         """The fields in types that a `torch.library` schema has."""
         sizes = [self.channels, self.outputs, self.groups, *self.geometry, self.span]
         flags = [self.normed, self.grid, *self.batched]
-        return sizes, flags, list(self.scales), self.dtype, list(self.eps), ",".join(self.shared)
+        return sizes, flags, list(self.scales), self.dtype, list(self.eps)
 
     @staticmethod
     def unflatten(
-        sizes: list[int], flags: list[bool], scales: list[int], dtype: torch.dtype, eps: list[float], shared: str
+        sizes: list[int], flags: list[bool], scales: list[int], dtype: torch.dtype, eps: list[float]
     ) -> "Spec":
         (channels, outputs, groups, *geometry, span), (normed, grid, *batched) = sizes, flags
         structure = channels, outputs, groups, Geometry(*geometry), span, normed, tuple(scales), grid
-        return Spec(*structure, dtype, tuple(eps), tuple(batched), tuple(shared.split(",")))
+        return Spec(*structure, dtype, tuple(eps), tuple(batched))
 
 
 @lru_cache(1024)

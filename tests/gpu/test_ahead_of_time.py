@@ -1,4 +1,4 @@
-"""Without a GPU, the compiler is the only check that the interpreter's kernels are also valid Triton."""
+"""Without a GPU, the compiler shows that the interpreter's kernels are valid Triton, and that they do not spill."""
 
 import json
 import os
@@ -7,26 +7,21 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-import torch
+from tests.gpu.ahead_of_time import TARGETS
+from tests.gpu.watch import needs_interpreter
 
 ROOT = Path(__file__).parents[2]
-#: What a block may use on the Ampere and Ada cards that have the least.
-SHARED_MEMORY = 99 * 1024
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="the other tests compile the kernels for this GPU")
-@pytest.mark.parametrize("variant", ["80 float32 grid", "90 bfloat16 window"])
-def test_every_kernel_compiles(variant):
-    command = [sys.executable, "-m", "tests.gpu.ahead_of_time", *variant.split()]
-    result = subprocess.run(
-        command, cwd=ROOT, env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True
-    )
+@needs_interpreter
+def test_every_kernel_compiles_lean_for_every_card():
+    command = [sys.executable, "-m", "tests.gpu.ahead_of_time"]
+    environment = os.environ | {"TRITON_INTERPRET": "0"}
+    result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    shared = json.loads(result.stdout)
-    assert set(shared) == {
-        f"seafec.ops.gpu.{path.stem}.{name}"
-        for path in (ROOT / "seafec/ops/gpu").glob("*.py")
-        for name in re.findall(r"^@kernel\(.*\)\ndef (\w+)", path.read_text(), re.MULTILINE)
-    }
-    assert max(shared.values()) <= SHARED_MEMORY
+    binaries = [json.loads(line) for line in result.stdout.splitlines()]
+    sources = "".join(path.read_text() for path in (ROOT / "seafec/ops/gpu").glob("*.py"))
+    kernels = re.findall(r"^@kernel\ndef (\w+)", sources, re.MULTILINE)
+    compiled = {(binary["card"], binary["dtype"], binary["kernel"]) for binary in binaries}
+    assert compiled == {(*target, kernel) for target in TARGETS for kernel in kernels}
+    assert [b for b in binaries if b["stack"] > 128 or b["shared"] > 48 * 1024 or b["atomics"]] == []

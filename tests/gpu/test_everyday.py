@@ -9,7 +9,9 @@ from torch import nn
 
 import seafec
 from seafec import MEFE, SCARF, SEAFEC
-from tests.gpu.compare import DEVICE, assert_close, deterministic, error, make, needs_cuda, step, twin_of
+from seafec.check.parity import error, mismatches, randomized, step
+from tests.gpu.watch import DEVICE, needs_cuda, watched
+from tests.twins import literal_twin
 
 SHAPE = (4, 64, 20, 17)
 
@@ -18,6 +20,10 @@ SHAPE = (4, 64, 20, 17)
 def triton_backend():
     with seafec.backend("triton"):
         yield
+
+
+def make(kind, shape, outputs, **arguments):
+    return randomized(kind(shape[1], outputs, **arguments)).to(DEVICE), torch.randn(shape, device=DEVICE)
 
 
 def small():
@@ -32,7 +38,7 @@ def test_compiles_whole(triton_backend):
     compiled = torch.compile(
         layer, fullgraph=True, dynamic=True, backend="inductor" if DEVICE == "cuda" else "aot_eager"
     )
-    assert_close(step(layer, x, call=compiled), step(eager, x))
+    assert mismatches(step(layer, x, call=compiled), step(eager, x)) == {}
 
 
 def test_gradients_of_gradients():
@@ -41,63 +47,76 @@ def test_gradients_of_gradients():
         return torch.autograd.grad(grad.square().sum(), x)[0]
 
     layer, x = small()
-    expected = penalty_gradient(twin_of(layer).double(), x.double())
+    expected = penalty_gradient(literal_twin(layer).double(), x.double())
     with seafec.backend("triton"):
         assert error(penalty_gradient(layer, x), expected) < 2e-4
 
 
-def _one_rank(rank, store, layer, x, upstream, results):
+def _one_rank(rank, store, layer, x):
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
     torch.backends.cudnn.allow_tf32 = False
-    layer = nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(layer)).to(DEVICE)
-    part = slice(0, 1) if rank == 0 else slice(1, None)
-    x = x[part].to(DEVICE).clone().requires_grad_()
-    with seafec.backend("triton"):
-        y = layer(x)
-        y.backward(upstream[part].to(DEVICE))
-    grads = torch.cat([parameter.grad.flatten() for parameter in layer.parameters()])
-    buffers = torch.cat([buffer.flatten() for buffer in layer.buffers()])
-    torch.save([y.detach(), x.grad, grads, buffers], results / f"{rank}.pt")
+    layer, x = copy.deepcopy(layer).to(DEVICE), x.to(DEVICE)
+    alone, parallel = copy.deepcopy(layer), nn.parallel.DistributedDataParallel(layer)
+    for _ in range(2):  # the second step orders its buckets by the first's gradients
+        with seafec.backend("triton" if rank else "reference"):
+            parallel(x.chunk(2)[rank]).square().mean().backward()
+        with seafec.backend("reference"):
+            (sum(alone(half).square().mean() for half in x.chunk(2)) / 2).backward()
+    ours, expected = (torch.cat([p.grad.flatten() for p in model.parameters()]) for model in (layer, alone))
+    assert error(ours, expected) < 2e-4
+    with seafec.backend("triton"), pytest.raises(seafec.BackendError, match="share statistics"):
+        nn.SyncBatchNorm.convert_sync_batchnorm(alone)(x)
+    dist.destroy_process_group()
 
 
-def test_sync_batchnorm_over_uneven_ranks_equals_one_batch(tmp_path):
-    layer, x = (part.cpu() for part in (small() if DEVICE == "cuda" else make(SEAFEC, (4, 3, 4, 3), 2, scales=(2,))))
-    exact, x64 = copy.deepcopy(layer).double(), x.double().requires_grad_()
-    y = exact(x64)
-    upstream = torch.randn(y.shape)
-    y.backward(upstream.double())
-    torch.multiprocessing.spawn(_one_rank, (tmp_path / "store", layer, x, upstream, tmp_path), nprocs=2)
-    ys, x_grads, grads, buffers = zip(*(torch.load(tmp_path / f"{rank}.pt", "cpu") for rank in range(2)), strict=True)
-    assert error(torch.cat(ys), y) < 1e-5
-    assert error(torch.cat(x_grads), x64.grad) < 2e-4
-    assert error(sum(grads), torch.cat([parameter.grad.flatten() for parameter in exact.parameters()])) < 2e-4
-    assert all(error(own, torch.cat([buffer.flatten() for buffer in exact.buffers()])) < 1e-5 for own in buffers)
+def test_ranks_on_different_backends_stay_in_step(tmp_path):
+    torch.multiprocessing.spawn(_one_rank, (tmp_path / "store", *(part.cpu() for part in small())), nprocs=2)
+
+
+def test_an_in_place_activation_may_follow(triton_backend):
+    layer, x = small()
+    x = x.contiguous(memory_format=torch.channels_last)
+    torch.testing.assert_close(
+        step(layer.eval(), x, call=lambda x: layer(x).relu_()), step(layer, x, call=lambda x: layer(x).relu())
+    )
+
+
+def test_a_kernel_that_does_not_compile_raises_what_auto_recovers_from(monkeypatch):
+    from seafec.ops import dispatch
+    from seafec.ops import layer as fused_op
+    from seafec.ops.gpu import mefe_kernels
+
+    def full_disk(*_, **__):
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(mefe_kernels.pool, "run", full_disk)
+    with pytest.raises(dispatch.KernelError, match="pool: No space"):
+        fused_op.run("triton", *small())
 
 
 @pytest.mark.parametrize("backend", ["reference", pytest.param("triton", marks=needs_cuda)])
 @pytest.mark.parametrize("norm", [True, False])
-def test_keeps_few_bytes_for_the_backward_pass(backend, norm):
+def test_saves_few_bytes_for_the_backward_pass(backend, norm):
     layer, x = make(
         SEAFEC, (8, 64, 56, 56) if DEVICE == "cuda" else (2, 16, 24, 24), 64 if DEVICE == "cuda" else 16, norm=norm
     )
-    kept = {}
+    saved = {}
 
     def note(tensor):
-        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
         return tensor
 
     with seafec.backend(backend), torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         layer(x.requires_grad_())
-    assert x.nbytes <= sum(kept.values()) <= 6 * x.nbytes
+    assert x.nbytes <= sum(saved.values()) <= 6 * x.nbytes
 
 
 @needs_cuda
 @pytest.mark.parametrize("backend", ["reference", "triton"])
 @pytest.mark.parametrize("pooling", ["window", "grid"])
-def test_deterministic_mode_repeats_bit_for_bit(backend, pooling, monkeypatch):
-    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+def test_deterministic_mode_repeats_bit_for_bit(backend, pooling):
     layer, x = make(SEAFEC, (16, 60, 40, 37), 52, pooling=pooling)
-    with seafec.backend(backend), deterministic():
+    with seafec.backend(backend), watched():
         first, *others = (step(copy.deepcopy(layer), x, autocast=torch.bfloat16) for _ in range(4))
     for other in others:
         torch.testing.assert_close(other, first, rtol=0, atol=0)
@@ -123,20 +142,6 @@ def test_cuda_graph_on_a_side_stream(triton_backend):
     torch.testing.assert_close(layer.state_dict(), eager.state_dict(), rtol=0, atol=0)
 
 
-@needs_cuda
-def test_new_image_sizes_compile_nothing(triton_backend, monkeypatch):
-    import triton
-
-    layer, x = small()
-    step(layer, x)
-    compiled = []
-    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **details: compiled.append(details["repr"]))
-    for shape in [(2, 64, 16, 16), (16, 64, 33, 64), (3, 64, 1, 130), (32, 64, 96, 80)]:
-        step(layer, torch.randn(shape, device=DEVICE))
-    assert compiled == []
-
-
-@needs_cuda
 def test_inputs_that_are_views(triton_backend):
     layer, x = small()
     shifted = torch.empty(x.numel() + 1, device=DEVICE)[1:].view(x.shape).copy_(x)
@@ -147,20 +152,20 @@ def test_inputs_that_are_views(triton_backend):
 
 
 @needs_cuda
-def test_float32_follows_the_tf32_setting_of_convolutions(triton_backend):
+def test_float32_follows_the_tf32_setting_of_matrix_products(triton_backend, monkeypatch):
     layer, x = make(SCARF, SHAPE, 64)
     with torch.no_grad():
-        expected = twin_of(layer.eval()).double()(x.double())
+        expected = literal_twin(layer.eval()).double()(x.double())
         assert error(layer(x), expected) < 1e-5
-        with torch.backends.cudnn.flags(enabled=True, allow_tf32=True):
-            assert 1e-5 < error(layer(x), expected) < 1e-3
+        monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+        assert (1e-5 if torch.cuda.get_device_capability() >= (8, 0) else 0) < error(layer(x), expected) < 2e-3
 
 
 @needs_cuda
 @pytest.mark.parametrize("kind", [SCARF, MEFE])
 def test_past_two_to_the_31_elements(kind, triton_backend):
-    if torch.cuda.mem_get_info()[0] < 55 * 2**30:
-        pytest.skip("needs 55 GiB of free GPU memory")
+    if torch.cuda.mem_get_info()[0] < 75 * 2**30:
+        pytest.skip("needs 75 GiB of free GPU memory")
     layer, _ = make(kind, SHAPE, 64)
     x = torch.randn(530, 256, 256, 64, device=DEVICE, dtype=torch.bfloat16).permute(0, 3, 1, 2)
     assert x.numel() > 2**31

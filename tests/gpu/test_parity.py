@@ -1,5 +1,6 @@
 """The Triton backend against the literal layers."""
 
+import copy
 import random
 
 import pytest
@@ -7,94 +8,99 @@ import torch
 
 import seafec
 from seafec import MEFE, SCARF, SEAFEC
-from tests.gpu.compare import (
-    assert_as_accurate_as_literal,
-    assert_matches_literal,
-    error,
-    make,
-    needs_cuda,
-    twin_of,
-)
-
-CASES = {
-    "paper": (SEAFEC, (3, 7, 8, 4), 5, {"bias": True}),
-    "kept": (SEAFEC, (2, 18, 9, 8), 6, {
-        "stride": 2, "dilation": 3, "padding": 1, "groups": 2, "norm": False, "pooling": "grid", "scales": (2, 5)
-    }),
-    "dilated": (SCARF, (2, 8, 5, 5), 8, {"dilation": 2, "channels_last": True}),
-    "pointwise": (SCARF, (5, 3, 23, 19), 70, {"kernel_size": 1, "stride": 2, "padding": 1}),
-    "padded": (MEFE, (3, 8, 9, 12), 8, {"stride": 2, "padding": 2, "scales": (1, 4), "channels_last": True}),
-}  # fmt: skip
+from seafec.check import trial
+from seafec.ops.gpu import scarf
+from tests.gpu.watch import DEVICE, needs_cuda, watched
+from tests.parity import assert_layer_matches_literal, error
+from tests.twins import literal_twin, randomized
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_training(name):
-    kind, shape, outputs, arguments = CASES[name]
-    assert_matches_literal(*make(kind, shape, outputs, **arguments))
+def make(kind, channels, outputs, **arguments):
+    return randomized(kind(channels, outputs, **arguments)).to(DEVICE)
+
+
+def assert_matches(layer, shape, **options):
+    with watched():
+        assert_layer_matches_literal("triton", layer, shape, **options)
+
+
+def test_the_papers_layer():
+    assert_matches(make(SEAFEC, 7, 5, bias=True), (3, 7, 8, 4))
+
+
+@pytest.mark.parametrize("seed", range(40 if DEVICE == "cuda" else 4))
+def test_random_shapes(seed):
+    draw, longest = random.Random(seed), 23 if DEVICE == "cuda" else 7
+    groups, dilation, size = draw.choice([1, 1, 2, 3]), draw.randint(1, 3), draw.choice([1, 3, 3, 3])
+    same = dilation * (size // 2)
+    padding, channels = draw.choice([same, same, 0, same + 1]), groups * draw.randint(2, 20)
+    shape = draw.randint(4, 5), channels, *(2 * max(same - padding, 0) + draw.randint(2, longest) for _ in range(2))
+    geometry = {"kernel_size": size, "stride": draw.randint(1, 3), "padding": padding, "dilation": dilation}
+    mefe = {"scales": draw.choice([(2, 3), (1, 2), (4,)]), "pooling": draw.choice(["window", "grid"])}
+    layer = make(SEAFEC, channels, groups * draw.randint(1, 9), groups=groups, norm=seed % 2 == 0, **geometry, **mefe)
+    assert_matches(layer.train(draw.random() < 0.7), shape, channels_last=draw.random() < 0.5)
+
+
+def test_slices_that_split_images_and_bands_that_overhang_them(monkeypatch):
+    monkeypatch.setattr(scarf, "THREADS", 20)
+    monkeypatch.setattr(scarf, "SLICE_BYTES", 3 * 3 * 2 * 6 * 9 * 4)  # three bands of three rows
+    assert_matches(make(SCARF, 6, 4, groups=2), (2, 6, 5, 2), channels_last=True)
+
+
+def test_more_images_and_channels_than_a_tile_holds():
+    assert_matches(make(SEAFEC, 35, 4, kernel_size=1, scales=(1,), norm=False), (18, 35, 3, 2))
+
+
+def test_mefe_alone_on_a_grid_finer_than_its_output():
+    assert_matches(make(MEFE, 8, 8, stride=2, padding=2, scales=(2, 5), pooling="grid"), (3, 8, 2, 9))
 
 
 def test_frozen_norms_and_one_value_per_channel():
-    layer, x = make(SEAFEC, (1, 6, 7, 3), 4, scales=(1, 7))
+    layer = make(SEAFEC, 6, 4, kernel_size=1, scales=(1, 4))
     for norm in (layer.scarf.norm, layer.mefe.context["window1"].spread_norm):
         norm.eval()
-    assert_matches_literal(layer, x)
-
-
-def test_inference_keeps_a_nan_within_its_image():
-    layer, x = make(SEAFEC, (2, 8, 5, 4), 8, channels_last=True)
-    x[1, 3, 2, 2] = torch.nan
-    with torch.inference_mode(), seafec.backend("triton"):
-        y = layer.eval()(x)
-        assert error(y[:1], twin_of(layer).double()(x[:1].double())) < 1e-5
-    assert y[1].isnan().any() and y.is_contiguous(memory_format=torch.channels_last)
-
-
-def test_batch_statistics_survive_a_large_mean():
-    layer, x = make(SCARF, (4, 3, 6, 5), 4, padding=0)
-    twin = twin_of(layer).double()
-    with torch.no_grad(), seafec.backend("triton"):
-        layer(x + 1000), twin((x + 1000).double())
-    assert error(layer.norm.running_var, twin.norm.running_var) < 1e-5
+    assert_matches(layer, (1, 6, 4, 3))
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, pytest.param(torch.bfloat16, marks=needs_cuda)])
 def test_autocast(dtype):
     """The interpreter truncates to bfloat16 where a GPU rounds."""
-    assert_as_accurate_as_literal(*make(SEAFEC, (4, 8, 12, 6), 8, stride=2, scales=(2,)), autocast=dtype)
+    assert_matches(make(SEAFEC, 8, 8, stride=2, scales=(2,)), (4, 8, 12, 6), autocast=dtype, coarse=True)
 
 
-@needs_cuda
-@pytest.mark.parametrize("seed", range(24))
-def test_random_shapes(seed):
-    draw = random.Random(seed)
-    groups, dilation = draw.choice([1, 1, 1, 2, 3]), draw.choice([1, 1, 2, 3])
-    padding = draw.choice([dilation, dilation, 0, dilation + 1])
-    sides = [2 * max(dilation - padding, 0) + draw.randint(2, 23) for _ in range(2)]
-    layer, x = make(
-        SEAFEC,
-        (draw.randint(4, 5), groups * draw.randint(2, 20), *sides),
-        groups * draw.randint(1, 30),
-        stride=draw.randint(1, 3),
-        padding=padding,
-        dilation=dilation,
-        groups=groups,
-        pooling=draw.choice(["window", "window", "grid"]),
-        norm=draw.random() < 0.5,
-        channels_last=draw.random() < 0.5,
-    )
-    assert_matches_literal(layer.train(draw.random() < 0.7), x)
-
-
-@needs_cuda
-@pytest.mark.parametrize("precision", ["bfloat16", "float16", "tf32"])
-@pytest.mark.parametrize(("shape", "outputs", "stride"), [((32, 64, 56, 56), 64, 1), ((70, 256, 14, 14), 512, 2)])
-def test_large_shapes(shape, outputs, stride, precision):
-    layer, x = make(SEAFEC, shape, outputs, stride=stride, channels_last=stride == 2)
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=precision == "tf32"):
-        assert_as_accurate_as_literal(layer, x.relu(), autocast=getattr(torch, precision, None))
-
-
-@needs_cuda
 def test_half_precision_weights():
-    layer, x = make(SEAFEC, (8, 64, 20, 20), 64)
-    assert_as_accurate_as_literal(layer.half(), x.half())
+    assert_matches(make(SEAFEC, 8, 8, kernel_size=1, scales=(2,)).half(), (4, 8, 6, 4), coarse=True)
+
+
+def test_inference_keeps_a_nan_within_its_image():
+    layer, x = make(SEAFEC, 8, 8, scales=(2,)), torch.randn(2, 8, 5, 2).to(DEVICE, memory_format=torch.channels_last)
+    x[1, 3, 2, 1] = torch.nan
+    with torch.inference_mode(), seafec.backend("triton"):
+        y = layer.eval()(x)
+        assert error(y[:1], literal_twin(layer).double()(x[:1].double())) < 1e-5
+    assert y[1].isnan().any() and y.is_contiguous(memory_format=torch.channels_last)
+
+
+@torch.no_grad()
+def test_batch_statistics_survive_a_large_mean():
+    layer, x = make(SCARF, 3, 4, padding=0), torch.randn(4, 3, 6, 5, device=DEVICE) + 1000
+    twin = literal_twin(layer).double()
+    with seafec.backend("triton"):
+        layer(x), twin(x.double())
+    assert error(layer.norm.running_var, twin.norm.running_var) < 1e-5
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("kind", [MEFE, SCARF])
+def test_a_flat_batch_has_no_variance(kind):
+    layer = make(kind, 4, 8, padding=0 if kind is SCARF else 1)
+    x = torch.full((4, 4, 6, 6) if kind is SCARF else (4, 4, 21, 21), 7.0, device=DEVICE)
+    exact = literal_twin(layer).double()(x.double())
+    with seafec.backend("triton"):
+        assert error(copy.deepcopy(layer)(x), exact) < max(3 * error(literal_twin(layer)(x), exact), 1e-5)
+
+
+@needs_cuda
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_a_large_shape_repeats_bit_for_bit(dtype):
+    assert trial.compare(trial.LARGE._replace(dtype=dtype), "triton", torch.device("cuda", 0)) == ""

@@ -22,8 +22,6 @@ from seafec.ops.spec import Spec
 
 
 def forward(spec: Spec, channels_last: bool, x: Tensor, tensors: list[Tensor], save: bool = True) -> list[Tensor]:
-    if any(spec.shared):
-        raise ValueError("SyncBatchNorm shares statistics between GPUs only: use BatchNorm2d on the CPU")
     x, strides = readable(x)
     program, shape, statistics_size, saved_size = _plan_forward(
         spec, x.shape, strides, channels_last, save, torch.get_num_threads()

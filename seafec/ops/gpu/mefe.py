@@ -1,182 +1,91 @@
-# mypy: ignore-errors
-"""MEFE's spatial kernels, each beside its transpose. `segments` explains the maps and the grids."""
+"""MEFE's launches. Each serves all scales, and cuBLAS does the three 1x1 convolutions.
 
-import triton.language as tl
+The maps in order: pooled, reduced, context (after the 3x3), edges, filtered (after theirs), mixed and enhanced.
+"""
 
-from seafec.ops.gpu import segments
-from seafec.ops.gpu.plan import kernel
-from seafec.ops.gpu.segments import load, store
+from typing import Any
 
+import torch
+from torch import Tensor
 
-@kernel("x", "pooled")
-def pool(
-    x, pooled, batch, height, width, out_height, out_width, channels, stride, margin,
-    SCALES: tl.constexpr, GRID: tl.constexpr, ROWS: tl.constexpr, CHANNELS: tl.constexpr,
-):  # fmt: skip
-    """Every scale's averages of the input, which is padded with zeros, or cropped, by `margin`."""
-    first, high, wide, scale = segments.segment(tl.program_id(2), batch, out_height, out_width, SCALES, GRID, False)
-    channel, pitch = segments.channel_block(channels, CHANNELS)
-    for begin in range(tl.program_id(0) * ROWS, batch * high * wide, tl.num_programs(0) * ROWS):
-        row = begin + tl.arange(0, ROWS)
-        top, bottom = segments.pool_range(row // wide % high, high, height + 2 * margin, scale * stride, GRID)
-        left, right = segments.pool_range(row % wide, wide, width + 2 * margin, scale * stride, GRID)
-        area, exists = (bottom - top) * (right - left), row < batch * high * wide
-        top, bottom = tl.maximum(top - margin, 0), tl.minimum(bottom - margin, height)
-        left, right = tl.maximum(left - margin, 0), tl.minimum(right - margin, width)
-        corner = x + segments.offsets(0, (row // (high * wide) * height + top) * width + left, channel, pitch)
-        total, widest = tl.zeros([ROWS, CHANNELS], tl.float32), tl.max(right - left)
-        for down in range(tl.max(bottom - top)):
-            for across in range(0, widest, 8):
-                for step in tl.static_range(8):
-                    inside = exists & (top + down < bottom) & (left + across + step < right)
-                    pointer = corner + (down * width + across + step).to(tl.int64) * pitch
-                    total += load(pointer, inside, channel < pitch)
-        target = pooled + segments.offsets(first, row, channel, pitch)
-        store(target, total * (1.0 / area)[:, None], exists, channel < pitch)
+from seafec.ops.gpu import mefe_kernels as kernels
+from seafec.ops.gpu import norms
+from seafec.ops.gpu.launch import Pass
+from seafec.ops.spec import ceil_div
+
+#: The most threads of a kernel, and the fewest rows for each. One that writes sums takes fewer, to write less.
+THREADS, RUN = 2**20, 4
+SUMMING_THREADS, SUMMING_RUN = 2**17, 32
+REDUCED, CONTEXT, MIXED = range(3)
 
 
-@kernel("source", "affine", "target")
-def depthwise(
-    source, affine, weights, target, partial, batch, out_height, out_width, each,
-    SCALES: tl.constexpr, GRID: tl.constexpr, FULL: tl.constexpr, ROWS: tl.constexpr, CHANNELS: tl.constexpr,
-):  # fmt: skip
-    """A 3x3 filter. With `affine` it follows a norm and a ReLU, and with `partial` it sums its output's moments."""
-    index = tl.program_id(2)
-    first, high, wide, _ = segments.segment(index, batch, out_height, out_width, SCALES, GRID, FULL)
-    channel, pitch = segments.channel_block(each, CHANNELS)
-    weights += (index * each + channel) * 9
-    moments = segments.no_moments(CHANNELS)
-    if affine is not None:
-        norm = segments.norm_rows(affine, index, channel, pitch)
-    for begin in range(tl.program_id(0) * ROWS, batch * high * wide, tl.num_programs(0) * ROWS):
-        row = begin + tl.arange(0, ROWS)
-        y, x, exists = row // wide % high, row % wide, row < batch * high * wide
-        centre, total = segments.offsets(first, row, channel, pitch), tl.zeros([ROWS, CHANNELS], tl.float32)
-        for tap in tl.static_range(9):
-            inside, distance = segments.neighbours(y, x, tap // 3 - 1, tap % 3 - 1, high, wide)
-            values = load(source + centre + distance * pitch, exists & inside, channel < pitch)
-            if affine is not None:
-                values = tl.where(inside[:, None], segments.relu(segments.normed(values, norm)), 0.0)
-            total += values * tl.load(weights + tap, channel < each, 0.0).to(tl.float32)[None, :]
-        store(target + centre, total, exists, channel < pitch)
-        if partial is not None:
-            moments = segments.add_moments(moments, total, exists)
-    if partial is not None:
-        segments.store_moments(partial, moments, channel, pitch)
+def forward(step: Pass) -> None:
+    """All that comes before the enhanced features."""
+    pooled = {"rows": step.most_cells, "POOLED": True}
+    streams = min(step.most_cells, ceil_div(THREADS, step.channels))
+    step.launch(kernels.pool, streams * step.channels, len(step.SCALES), streams=streams)
+    # One product gives every scale's channels for every cell. The waste is small, and it saves launches.
+    torch.mm(step.pooled, step.reduce_matrix.T, out=step.reduced)
+    _fold(step, REDUCED, step.reduced, **pooled)
+    _launch(step, kernels.depthwise, REDUCED, source=step.reduced, target=step.context, weight=step.spread, **pooled)
+    _fold(step, CONTEXT, step.context, **pooled)
+
+    edges = torch.empty_like(step.mixed)
+    _launch(step, kernels.find_edges, CONTEXT, target=edges)
+    _launch(step, kernels.depthwise, CONTEXT, source=edges, target=step.filtered, weight=step.edge, POOLED=False)
+    torch.mm(step.filtered, step.mix_matrix.T, out=step.mixed)
+    _fold(step, MIXED, step.mixed, POOLED=False)
 
 
-@kernel("upstream", "source", "affine", "target")
-def depthwise_backward(
-    upstream, source, affine, weights, target, partial, batch, out_height, out_width, each,
-    SCALES: tl.constexpr, GRID: tl.constexpr, FULL: tl.constexpr, ROWS: tl.constexpr, CHANNELS: tl.constexpr,
-):  # fmt: skip
-    """The gradient of what the filter read, after any ReLU, and partial sums of the filter's own."""
-    index = tl.program_id(2)
-    first, high, wide, _ = segments.segment(index, batch, out_height, out_width, SCALES, GRID, FULL)
-    channel, pitch = segments.channel_block(each, CHANNELS)
-    weights += (index * each + channel) * 9
-    sums = ()
-    for _tap in tl.static_range(9):
-        sums += (tl.zeros([ROWS, CHANNELS], tl.float32),)
-    for begin in range(tl.program_id(0) * ROWS, batch * high * wide, tl.num_programs(0) * ROWS):
-        row = begin + tl.arange(0, ROWS)
-        y, x, exists = row // wide % high, row % wide, row < batch * high * wide
-        centre, total = segments.offsets(first, row, channel, pitch), tl.zeros([ROWS, CHANNELS], tl.float32)
-        values, new_sums = load(source + centre, exists, channel < pitch), ()
-        if affine is not None:
-            values = segments.relu(segments.normed(values, segments.norm_rows(affine, index, channel, pitch)))
-        for tap in tl.static_range(9):
-            inside, distance = segments.neighbours(y, x, 1 - tap // 3, 1 - tap % 3, high, wide)
-            grads = load(upstream + centre + distance * pitch, exists & inside, channel < pitch)
-            total += grads * tl.load(weights + tap, channel < each, 0.0).to(tl.float32)[None, :]
-            new_sums += (sums[tap] + grads * values,)
-        sums = new_sums
-        store(target + centre, total, exists, channel < pitch)
-    partial += ((tl.program_id(0) * tl.num_programs(2) + index) * each + channel) * 9
-    for tap in tl.static_range(9):
-        tl.store(partial + tap, tl.sum(sums[tap], 0), channel < each)
+def fill(step: Pass, enhanced: Tensor, rows: slice) -> None:
+    where = {"mixed": step.mixed[rows], "first_row": rows.start, "rows": len(enhanced)}
+    _launch(step, kernels.enhance, MIXED, target=enhanced, upstream=None, **where)
 
 
-@kernel("context", "affine", "features")
-def upsample(
-    context, affine, features, batch, out_height, out_width, each,
-    SCALES: tl.constexpr, GRID: tl.constexpr, ROWS: tl.constexpr, CHANNELS: tl.constexpr,
-):  # fmt: skip
-    """The context's last norm and ReLU, then bilinear upsampling to the output's size."""
-    index, pixels = tl.program_id(2), batch * out_height * out_width
-    first, high, wide, scale = segments.segment(index, batch, out_height, out_width, SCALES, GRID, False)
-    channel, pitch = segments.channel_block(each, CHANNELS)
-    norm = segments.norm_rows(affine, index, channel, pitch)
-    for begin in range(tl.program_id(0) * ROWS, pixels, tl.num_programs(0) * ROWS):
-        row = begin + tl.arange(0, ROWS)
-        ys = segments.source_cells(row // out_width % out_height, high, segments.zoom(high, out_height, scale, GRID))
-        xs = segments.source_cells(row % out_width, wide, segments.zoom(wide, out_width, scale, GRID))
-        total = tl.zeros([ROWS, CHANNELS], tl.float32)
-        for i in tl.static_range(2):
-            for j in tl.static_range(2):
-                cell = (row // (out_height * out_width) * high + ys[i]) * wide + xs[j]
-                values = load(context + segments.offsets(first, cell, channel, pitch), row < pixels, channel < pitch)
-                share = (ys[2] if i else 1 - ys[2]) * (xs[2] if j else 1 - xs[2])
-                total += segments.relu(segments.normed(values, norm)) * share[:, None]
-        target = features + segments.offsets(index.to(tl.int64) * pixels, row, channel, pitch)
-        store(target, total, row < pixels, channel < pitch)
+def backward(step: Pass, upstream: Tensor) -> None:
+    """Leaves the gradients of the weights to `weights.collect`, and that of `x` to `input_gradient`."""
+    grads, scratch, partial = upstream @ step.matrix[:, : step.pitch], torch.empty_like(step.mixed), _partial(step, 3)
+    _launch(step, kernels.enhance, MIXED, partial, target=scratch, upstream=grads, first_row=0, depth=step.pitch)
+    step.fuse_sums, step.mixed_sums = upstream.T @ scratch, partial.sum(0)
+    maps = {"upstream": grads, "source": step.mixed, "target": scratch}
+    _launch(step, kernels.norm_gradient, MIXED, sums=step.mixed_sums, POOLED=False, **maps)
+    step.mix_sums, partial = scratch.T @ step.filtered, _partial(step, 11)
+    _launch(step, kernels.edge_gradients, CONTEXT, partial, upstream=scratch @ step.mix_matrix, feature_grads=grads)
+
+    after, before = torch.empty_like(step.context), torch.empty_like(step.context)  # gradients either side of a norm
+    step.launch(
+        kernels.upsample_gradient, len(partial) * step.each, len(step.SCALES), upstream=grads, target=after,
+        partial=partial, streams=len(partial), norm_start=_norm_start(step, CONTEXT),
+    )  # fmt: skip
+    pooled: dict[str, Any] = {"upstream": after, "target": before, "rows": len(before), "POOLED": True}
+    step.context_sums, partial = partial.sum(0), _partial(step, 11, step.most_cells)
+    _launch(step, kernels.norm_gradient, CONTEXT, source=step.context, sums=step.context_sums, **pooled)
+    _launch(step, kernels.spread_gradients, REDUCED, partial, step.most_cells, upstream=before, target=after)
+    step.reduced_sums = partial.sum(0)
+    _launch(step, kernels.norm_gradient, REDUCED, source=step.reduced, sums=step.reduced_sums, **pooled)
+    step.reduce_sums, step.pooled_grads = before.T @ step.pooled, before @ step.reduce_matrix
 
 
-@kernel("upstream", "target")
-def upsample_backward(
-    upstream, target, batch, out_height, out_width, each,
-    SCALES: tl.constexpr, GRID: tl.constexpr, ROWS: tl.constexpr, CHANNELS: tl.constexpr,
-):  # fmt: skip
-    """Each cell gathers from the pixels that it reached."""
-    index, pixels = tl.program_id(2), batch * out_height * out_width
-    first, high, wide, scale = segments.segment(index, batch, out_height, out_width, SCALES, GRID, False)
-    channel, pitch = segments.channel_block(each, CHANNELS)
-    tall, broad = segments.zoom(high, out_height, scale, GRID), segments.zoom(wide, out_width, scale, GRID)
-    reach_down = tl.minimum(tl.cdiv(2 * tall[1], tall[0]), out_height).to(tl.int32)
-    reach_across = tl.minimum(tl.cdiv(2 * broad[1], broad[0]), out_width).to(tl.int32)
-    for begin in range(tl.program_id(0) * ROWS, batch * high * wide, tl.num_programs(0) * ROWS):
-        row = begin + tl.arange(0, ROWS)
-        y, x, exists = row // wide % high, row % wide, row < batch * high * wide
-        # The first pixel whose centre lies past the centre of the cell before.
-        top = (tl.maximum((2 * y - 1) * tall[1] + tall[0], 0) // (2 * tall[0])).to(tl.int32)
-        left = (tl.maximum((2 * x - 1) * broad[1] + broad[0], 0) // (2 * broad[0])).to(tl.int32)
-        corner = (row // (high * wide) * out_height + top) * out_width + left
-        corner = upstream + segments.offsets(index.to(tl.int64) * pixels, corner, channel, pitch)
-        total = tl.zeros([ROWS, CHANNELS], tl.float32)
-        for across in range(0, reach_across, 8):
-            shares = ()
-            for step in tl.static_range(8):
-                column = left + across + step
-                shares += (tl.where(exists & (column < out_width), segments.cell_share(column, x, wide, broad), 0.0),)
-            for down in range(reach_down):
-                share = tl.where(top + down < out_height, segments.cell_share(top + down, y, high, tall), 0.0)
-                for step in tl.static_range(8):
-                    pointer = corner + (down * out_width + across + step).to(tl.int64) * pitch
-                    weight = share * shares[step]
-                    total += load(pointer, weight > 0, channel < pitch) * weight[:, None]
-        store(target + segments.offsets(first, row, channel, pitch), total, exists, channel < pitch)
+def _launch(step: Pass, kernel: Any, norm: int, partial: Tensor | None = None, rows: int = 0, **values: Any) -> None:
+    rows = rows or len(step.mixed)
+    streams = min(ceil_div(rows, RUN), ceil_div(THREADS, step.pitch)) if partial is None else len(partial)
+    values.update(partial=partial, rows=rows, streams=streams, norm_start=_norm_start(step, norm))
+    step.launch(kernel, streams * step.pitch, **values)
 
 
-@kernel("source", "target")
-def edges(
-    source, target, batch, out_height, out_width, each,
-    BACKWARD: tl.constexpr, ROWS: tl.constexpr, CHANNELS: tl.constexpr,
-):  # fmt: skip
-    """What a 3x3 blur removes. If BACKWARD, the transpose of that is added to `target`."""
-    pixels = batch * out_height * out_width
-    channel, pitch = segments.channel_block(each, CHANNELS)
-    for begin in range(tl.program_id(0) * ROWS, pixels, tl.num_programs(0) * ROWS):
-        row = begin + tl.arange(0, ROWS)
-        y, x = row // out_width % out_height, row % out_width
-        centre = segments.offsets(tl.program_id(2).to(tl.int64) * pixels, row, channel, pitch)
-        total = load(source + centre, row < pixels, channel < pitch)
-        if BACKWARD:
-            total += load(target + centre, row < pixels, channel < pitch)
-        for tap in tl.static_range(9):
-            inside, distance = segments.neighbours(y, x, tap // 3 - 1, tap % 3 - 1, out_height, out_width)
-            if BACKWARD:
-                share = segments.blur_share(y + (tap // 3 - 1), x + (tap % 3 - 1), out_height, out_width)
-            else:
-                share = segments.blur_share(y, x, out_height, out_width)
-            total -= load(source + centre + distance * pitch, inside & (row < pixels), channel < pitch) * share[:, None]
-        store(target + centre, total, row < pixels, channel < pitch)
+def _partial(step: Pass, sums: int, rows: int = 0) -> Tensor:
+    streams = min(ceil_div(rows or len(step.mixed), SUMMING_RUN), ceil_div(SUMMING_THREADS, step.pitch))
+    return step.new(streams, sums, step.pitch)
+
+
+def _norm_start(step: Pass, norm: int) -> int:
+    return step.norm_width - (3 - norm) * step.each * len(step.SCALES)
+
+
+def _fold(step: Pass, norm: int, source: Tensor, rows: int = 0, **values: Any) -> None:
+    count = len(step.SCALES)
+    first, moments = len(step.batched) - (3 - norm) * count, None
+    if any(step.batched[first : first + count]):
+        moments = _partial(step, 3, rows)
+        _launch(step, kernels.map_moments, norm, moments, rows, source=source, **values)
+    norms.fold(step, moments, first, count, step.each)
