@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from einops import rearrange
 from torch import Tensor, nn
 
 from seafec.layers.base import ConvLike, Device, Size
@@ -44,7 +45,7 @@ class SCARF(ConvLike):
     ) -> None:
         super().__init__(in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias, device, dtype)
         factory: dict[str, Any] = {"device": device, "dtype": dtype}
-        width = in_channels * self.geometry.taps
+        width = in_channels * self.taps
         span = int((math.log2(width) + 1) / 2) | 1
         expand, act = (nn.Conv2d, nn.PReLU) if norm else (OffsetConv2d, OffsetPReLU)
         self.attend = nn.Conv2d(in_channels, width, 1, groups=in_channels, bias=False, **factory)
@@ -52,8 +53,12 @@ class SCARF(ConvLike):
         self.norm = nn.BatchNorm2d(width, **factory) if norm else None
         self.act = act(init=0.0 if norm else -1.0, **factory)
         self.eca = nn.Conv1d(1, 1, span, padding=span // 2, bias=False, **factory)
-        self.project = TapProjection(width, out_channels, self.geometry.taps, groups, **factory)
+        self.project = TapProjection(width, out_channels, self.taps, groups, **factory)
         self.record_parts()
+
+    @property
+    def taps(self) -> int:
+        return self.geometry.kernel_size**2
 
     def reference(self, x: Tensor) -> Tensor:
         weighted, means = taps.weigh(self.attention(x), self.features(x))
@@ -62,7 +67,7 @@ class SCARF(ConvLike):
     def attention(self, x: Tensor) -> Tensor:
         """(N, C * taps, H, W): at each output pixel, the weights of a channel's taps add up to 1."""
         logits = self.attend(resample.patch_mean(x, *self.geometry, self.training))
-        return taps.softmax(logits, self.geometry.taps)
+        return taps.softmax(logits, self.taps)
 
     def features(self, x: Tensor) -> Tensor:
         """(N, C * taps, H, W): what each tap sees."""
@@ -71,7 +76,7 @@ class SCARF(ConvLike):
 
     def gate(self, means: Tensor) -> Tensor:
         """(N, C * taps): ECA over the features' means, scaled so that `attention * gate` starts near 1."""
-        return 2 * self.geometry.taps * self.eca(means[:, None]).sigmoid()[:, 0]
+        return 2 * self.taps * self.eca(means[:, None]).sigmoid()[:, 0]
 
     @classmethod
     def from_conv(cls, conv: nn.Conv2d, **options: Any) -> "SCARF":
@@ -88,7 +93,7 @@ class SCARF(ConvLike):
             raise ValueError("only a layer built with norm=False can take over a conv's weights")
         for parameter in self.parameters():
             parameter.zero_()
-        self.project.weight.copy_(weight.permute(0, 2, 3, 1).reshape(len(weight), -1, 1, 1))
+        self.project.weight.copy_(rearrange(weight, "out channel row column -> out (row column channel) 1 1"))
         if bias is not None:
             self.get_parameter("bias").copy_(bias)
 

@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from seafec.ops import norms, taps
-from seafec.ops.geometry import Geometry
 
 
 def folded(scarf: Any, mean: Tensor | None = None, variance: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
@@ -30,8 +29,9 @@ def batch_statistics(scarf: Any, x: Tensor, slices: int) -> tuple[Tensor, ...]:
         return ()
     filters = scarf.expand.weight.flatten().view(scarf.in_channels, -1, 1, *scarf.kernel_size)
     if count:
+        sampling = [(size, size) for size in (geometry.stride, geometry.padding, geometry.dilation)]
         pieces = zip(x.chunk(slices, 1), filters.chunk(slices), strict=True)
-        mean, variance = torch.cat([_Moments.apply(part, weight.flatten(0, 1), geometry) for part, weight in pieces], 1)
+        mean, variance = torch.cat([_Moments.apply(part, weight.flatten(0, 1), sampling) for part, weight in pieces], 1)
     else:  # a process without images still takes part in both exchanges
         mean = variance = x.sum() * filters.sum((2, 3, 4), dtype=_wide(filters)).flatten()
     if norms.is_synchronised(norm):
@@ -44,13 +44,13 @@ class _Moments(torch.autograd.Function):
     """The means and variances of `conv(x, filters)`. The gradient of that map is one more convolution of `x`."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, filters: Tensor, geometry: Geometry) -> Tensor:
-        z = F.conv2d(x.contiguous(), filters, None, *geometry[1:], x.shape[1])  # type: ignore[call-overload]
+    def forward(ctx: Any, x: Tensor, filters: Tensor, sampling: list[Any]) -> Tensor:
+        z = F.conv2d(x.contiguous(), filters, None, *sampling, x.shape[1])  # type: ignore[call-overload]
         deviation, mean = torch.std_mean(z, (0, 2, 3), correction=0)  # a variance could overflow float16
         moments = torch.stack([mean, deviation]).to(_wide(z))
         moments[1].square_()
         ctx.save_for_backward(x, filters, moments)
-        ctx.sampling, ctx.dtype, ctx.count = [(size, size) for size in geometry[1:]], z.dtype, z.numel() // len(mean)
+        ctx.sampling, ctx.dtype, ctx.count = sampling, z.dtype, z.numel() // len(mean)
         return moments
 
     @staticmethod

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
@@ -18,10 +19,9 @@ LARGE = 2**23
 
 def recomputed(layer: Any, x: Tensor) -> Tensor:
     """`layer.reference(x)`, saving only `x` for the backward pass."""
-    if not torch.is_grad_enabled() or shares_statistics(layer):  # a second run would repeat the norms' exchanges
+    # A second run would repeat the norms' exchanges or, in a compiled graph, their updates.
+    if not torch.is_grad_enabled() or shares_statistics(layer) or torch.compiler.is_compiling():
         return layer.reference(x)
-    if torch.compiler.is_compiling():
-        return _checkpoint(layer.reference, x)
     runs, again = iter([layer]), stand_in(layer)
     return _checkpoint(lambda x: next(runs, again).reference(x), x)
 
@@ -29,7 +29,11 @@ def recomputed(layer: Any, x: Tensor) -> Tensor:
 def scarf(layer: Any, x: Tensor) -> Tensor:
     """SCARF in slices whose maps, of a value for every tap, are about the size of `x`."""
     if torch.compiler.is_compiling():  # slices would multiply the graph, and tie it to one size
-        return recomputed(layer, x)
+        if shares_statistics(layer):
+            return layer.reference(x)
+        return _checkpoint(
+            lambda *tensors: _with_weights(layer, *tensors), x, *folded(layer, *batch_statistics(layer, x, 1))
+        )
     geometry, limit = layer.geometry, max(x.numel(), LARGE)
     each = x.shape[1] * geometry.taps * geometry.output_size(x.shape[2]) * geometry.output_size(x.shape[3])
     filters, shifts, slope = folded(layer, *batch_statistics(layer, x, max(ceil_div(len(x) * each, limit), 1)))
@@ -40,6 +44,13 @@ def scarf(layer: Any, x: Tensor) -> Tensor:
         return _joined([_by_channels(twin, image, ceil_div(each, limit)) for image in x.split(1)])
     parts = x.split(max(limit // each, 1)) if len(x) * each > limit else [x]
     return _joined([_checkpoint(lambda part: twin.reference(part.contiguous()), part) for part in parts])
+
+
+def _with_weights(layer: Any, x: Tensor, filters: Tensor, shifts: Tensor, slope: Tensor) -> Tensor:
+    """SCARF with its norm folded, for torch.compile, which cannot follow the making of a stand-in."""
+    _, stride, padding, dilation = layer.geometry
+    features = F.prelu(F.conv2d(x, filters, shifts, stride, padding, dilation, layer.in_channels), slope)
+    return layer.project(layer.attention(x) * features, layer.gate(features.mean((2, 3))))
 
 
 def _by_channels(layer: Any, x: Tensor, count: int) -> Tensor:

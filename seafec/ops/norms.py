@@ -10,13 +10,13 @@ from torch import Tensor, nn
 
 from seafec.ops.resample import safe_layout
 
-Norm = nn.BatchNorm2d | nn.SyncBatchNorm
+NORMS = (nn.BatchNorm2d, nn.SyncBatchNorm)  # not a union, which torch 2.6 cannot compile
 
 
 def normalize(norm: nn.Module, x: Tensor) -> Tensor:
     """`norm(x)`, except that one value per channel has no batch statistics and so uses the running ones."""
     x = safe_layout(x)
-    if not norm.training or not isinstance(norm, Norm) or torch.jit.is_tracing():
+    if not norm.training or not isinstance(norm, NORMS) or torch.jit.is_tracing():
         return norm(x)
     if has_batch_statistics(norm, x.numel() // x.shape[1]):
         return norm(x)
@@ -26,7 +26,7 @@ def normalize(norm: nn.Module, x: Tensor) -> Tensor:
 torch.fx.wrap("normalize")
 
 
-def has_batch_statistics(norm: Norm, count: int) -> bool:
+def has_batch_statistics(norm: nn.Module, count: int) -> bool:
     """Whether `norm` would use the statistics of a batch with `count` values per channel."""
     return norm.training and (count > 1 or is_synchronised(norm))
 
@@ -34,7 +34,7 @@ def has_batch_statistics(norm: Norm, count: int) -> bool:
 @torch.no_grad()
 def update(norm: Any, mean: Tensor, unbiased_variance: Tensor) -> None:
     """Move the running statistics toward a batch's."""
-    norm.num_batches_tracked += 1
+    norm.num_batches_tracked.add_(1)
     momentum = 1 / norm.num_batches_tracked if norm.momentum is None else norm.momentum
     for running, batch in (norm.running_mean, mean), (norm.running_var, unbiased_variance):
         running.add_(momentum * (batch - running))

@@ -17,7 +17,7 @@ def softmax(logits: Tensor, taps: int) -> Tensor:
     """Over each channel's taps."""
     # Without a dtype, CUDA's autocast widens this map and all that follow. With one, a trace would freeze it.
     dtype = None if torch.jit.is_tracing() else logits.dtype
-    return logits.unflatten(1, (-1, taps)).softmax(2, dtype=dtype).flatten(1, 2)
+    return torch.unflatten(logits, 1, (-1, taps)).softmax(2, dtype=dtype).flatten(1, 2)
 
 
 @torch.fx.wrap
@@ -48,13 +48,14 @@ class _Weigh(torch.autograd.Function):
 @torch.fx.wrap
 def project(x: Tensor, gate: Tensor, weight: Tensor, taps: int, groups: int) -> Tensor:
     """The 1x1 convolution of `gate * x`, by a weight that is stored with the taps outermost."""
-    weight = rearrange(weight, "out (tap channel) 1 1 -> out (channel tap)", tap=taps)
+    weight = weight.reshape(weight.shape[0], taps, -1).transpose(1, 2).flatten(1)
     if is_traced(x) or torch.compiler.is_compiling() or x.shape[2] * x.shape[3] <= len(weight) // groups:
         return F.conv2d(x * gate[:, :, None, None], weight[:, :, None, None], groups=groups)
     # The weight is smaller than an image's map, so it takes the gate.
-    gated = weight.unflatten(0, (groups, -1)) * gate.unflatten(1, (groups, 1, -1))
-    y = gated @ rearrange(x, "n (group tap) h w -> n group tap (h w)", group=groups)
-    return y.view(len(x), len(weight), *x.shape[2:])
+    weight = rearrange(weight, "(group out) tap -> group out tap", group=groups)
+    gate = rearrange(gate, "n (group tap) -> n group 1 tap", group=groups)
+    y = (weight * gate) @ rearrange(x, "n (group tap) h w -> n group tap (h w)", group=groups)
+    return rearrange(y, "n group out (h w) -> n (group out) h w", h=x.shape[2])
 
 
 @torch.fx.wrap

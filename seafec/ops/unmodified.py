@@ -73,11 +73,11 @@ def refuse_quantisation(layer: nn.Module, x: Tensor) -> None:
 
 def _parts(layer: nn.Module) -> list[Any]:
     """`layer.modules()` without the layer, in a tenth of the time."""
-    parts: list[Any] = list(layer._modules.values())
-    for part in parts:
+    parts: list[Any] = []
+    for part in layer._modules.values():
         if part is not None:
-            parts.extend(part._modules.values())
-    return [part for part in parts if part is not None]
+            parts += [part, *_parts(part)] if part._modules else [part]
+    return parts
 
 
 def _replaced_method(layer: Checked) -> str:

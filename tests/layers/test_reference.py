@@ -133,7 +133,17 @@ def test_inductor_gives_the_eager_gradients_and_recomputes():
     for ours, expected in zip(step(layer, x, compiled), step(eager, x), strict=True):
         assert error(ours, expected.double()) < 2e-5
     torch.testing.assert_close(layer.state_dict(), eager.state_dict())
-    assert inputs_kept(compiled, x) < 5
+    assert inputs_kept(compiled, x) < 12  # SCARF alone has over 40 without recomputation
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_compiled_training_counts_each_batch_once(backend):
+    torch.compiler.reset()
+    layer, x = randomized(SEAFEC(6, 4, scales=(3,))), torch.randn(2, 6, 9, 8, requires_grad=True)
+    eager, compiled = copy.deepcopy(layer), torch.compile(layer, fullgraph=True, backend=backend)
+    for ours, expected in zip(step(layer, x, compiled), step(eager, x), strict=True):
+        assert error(ours, expected.double()) < 2e-5
+    torch.testing.assert_close(layer.state_dict(), eager.state_dict())
 
 
 @pytest.mark.parametrize("norm", [True, False])
