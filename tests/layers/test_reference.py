@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import seafec
 from benchmarks import counts
-from benchmarks.suite.layers import inputs_kept
+from benchmarks.suite.layers import inputs_saved
 from seafec import EEBA, MEFE, MSCA, SCARF, SEAFEC, DiceFocalLoss, MSEANet
 from seafec.ops import lean
 from tests.parity import assert_matches_literal, cases, error
@@ -74,7 +74,7 @@ def test_recomputed_blocks_match(monkeypatch):
     expected = step(block, x)
     monkeypatch.setattr(lean, "LARGE", 1)
     torch.testing.assert_close(step(block, x), expected, rtol=0, atol=0)
-    assert inputs_kept(block, x) == 1
+    assert inputs_saved(block, x) == 1
 
 
 class Calls(TorchDispatchMode):
@@ -133,7 +133,7 @@ def test_inductor_gives_the_eager_gradients_and_recomputes():
     for ours, expected in zip(step(layer, x, compiled), step(eager, x), strict=True):
         assert error(ours, expected.double()) < 2e-5
     torch.testing.assert_close(layer.state_dict(), eager.state_dict())
-    assert inputs_kept(compiled, x) < 12  # SCARF alone has over 40 without recomputation
+    assert inputs_saved(compiled, x) < 12  # SCARF alone has over 40 without recomputation
 
 
 @pytest.mark.parametrize("backend", ["eager", "aot_eager"])
@@ -184,7 +184,7 @@ def train_synchronised(rank, rendezvous):
     mefe, runs = nn.SyncBatchNorm.convert_sync_batchnorm(MEFE(4, 4)).double(), []
     nn.SyncBatchNorm.forward = lambda self, x: runs.append(self) or x
     mefe(x).sum().backward()
-    assert len(runs) == 7 and inputs_kept(mefe, x) > 2
+    assert len(runs) == 7 and inputs_saved(mefe, x) > 2
     dist.destroy_process_group()
 
 
