@@ -28,7 +28,15 @@ def choose_convs(model: nn.Module, convs: dict[str, Any], taken: list[Any], exam
     added = {name: count for name, conv in convs.items() if conv not in taken and (count := _added_parameters(conv))}
     if not added:
         raise ValueError(f"no conv past its stem is a plain Conv2d with an odd, square kernel. {_ADD_A_BLOCK}")
-    trace = _trace(model, convs, example)
+    try:
+        trace = _trace(model, convs, example)
+    except ValueError:
+        # A wrapper, such as a LightningModule, need not take images itself.
+        if len(children := {name.partition(".")[0] for name in convs}) == 1 and not children & convs.keys():
+            with suppress(ValueError):
+                inner = {name.partition(".")[2]: conv for name, conv in convs.items()}
+                return choose_convs(model.get_submodule(children.pop()), inner, taken, None)
+        raise
     merged = tuple(
         f"{name}."
         for name, block in model.named_modules()
@@ -126,10 +134,9 @@ class _Watched(nn.Module):
 
 def _trace(model: nn.Module, convs: dict[str, Any], example: Example) -> _Trace:
     """Blank images come before the example, so that giving one does not move the layers."""
-    stem = min(convs.values(), key=lambda conv: conv.in_channels)
-    images = (
-        (stem.weight.new_zeros(1, bands, side, side),) for side in SIDES for bands in sorted({stem.in_channels, 3})
-    )
+    first = next(iter(convs.values()))
+    counts = dict.fromkeys([first.in_channels, 3, min(conv.in_channels for conv in convs.values())])
+    images = ((first.weight.new_zeros(1, bands, side, side),) for side in SIDES for bands in counts)
     errors = []
     for inputs in [*images, *([] if example is None else [as_arguments(example)])]:
         try:

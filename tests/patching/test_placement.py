@@ -135,6 +135,12 @@ def test_a_model_with_other_arguments_needs_an_example():
     assert len(seafec.patch(model, example=(torch.randn(1, 3, 64, 64), 2))) == 1
 
 
+@pytest.mark.parametrize("bands", [1, 12])
+def test_any_bands_and_a_wrapper_without_a_forward_pass(bands):
+    wrapper = nn.ModuleDict({"net": timm.create_model("mobilenetv2_050", in_chans=bands)})
+    assert len(seafec.patch(wrapper)) >= 3
+
+
 def test_the_report_counts_multiply_adds():
     model = nn.Sequential(nn.Conv2d(4, 6, 3, padding=1), nn.BatchNorm2d(6))
     assert seafec.patch(copy.deepcopy(model), targets="0").multiply_adds_before is None
