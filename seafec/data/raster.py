@@ -32,7 +32,7 @@ GDAL_OPTIONS = {
     "GDAL_PNG_WHOLE_IMAGE_OPTIM": False,  # which reads a truncated file without an error
 }
 # GDAL cannot read these, or takes a raw file's thumbnail for the photo.
-_UNREADABLE = "3fr arw avif cr2 cr3 crw dng exr hdr heic heif hif ico iiq jxl jxr mos mrw nef nrw orf pcx pef pfm"
+_UNREADABLE = "3fr arw avif cr2 cr3 crw dng exr heic heif hif iiq jxl jxr mos mrw nef nrw orf pcx pef pfm"
 UNREADABLE_SUFFIXES = frozenset(f".{name}" for name in f"{_UNREADABLE} psb psd qoi raf raw rw2 srw x3f xcf".split())
 WHOLE_PIXELS = 2**26  # the largest JPEG or PNG that is ever held whole
 # EXIF orientation -> whether to swap the stored axes, then flip the rows, and the columns, to stand upright.
@@ -216,7 +216,7 @@ class Raster:
             if share > (0.02 if self.georeference else 0.2):  # a photo may have a burnt-out corner
                 raise ValueError(
                     f"{share:.0%} of {self.path} is {value:g} in every band, and is not marked as missing. "
-                    f"Give --nodata {value:g} if that is a blank surround, or --nodata none if it is ground."
+                    f"Give --nodata={value:g} if that is a blank surround, or --nodata=none if it is ground."
                 )
 
     @cached_property

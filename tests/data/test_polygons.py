@@ -189,7 +189,7 @@ def test_a_layer_without_attributes_is_one_class(mosaic):
     [
         (PLANTS, {"sort": KINDS}, {}, "--class-field"),
         (PLANTS, {"class": [*KINDS[1:], None]}, {}, "1 of the polygons"),
-        (PLANTS, {"class": KINDS}, {"nodata": None}, "--nodata 0"),
+        (PLANTS, {"class": KINDS}, {"nodata": None}, "--nodata=0"),
         (PLANTS[:2], {"class": KINDS[:2]}, {}, "--area"),
         ([shapely.box(900, 0, 999, 9)], {}, {}, "No polygon"),
         ([shapely.Point(5, 5)], {}, {}, "no points or lines"),

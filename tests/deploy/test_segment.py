@@ -192,7 +192,7 @@ def test_a_blank_surround_is_asked_about(brightest_band, tmp_path, capsys, name,
     model, pixels = brightest_band(3, dtype), field(3, dtype)
     pixels[:, 40:, 30:] = blank
     image = write(tmp_path / name, pixels, **PLACE if name == "a.tif" else {})
-    assert f"--nodata {blank} " in refusal(capsys, model, image)
+    assert f"--nodata={blank} " in refusal(capsys, model, image)
     assert ((run(model, image, f"--nodata={blank}") == 255) == (pixels == blank).all(0)).all()
     assert (run(model, image, "--nodata", "none") != 255).all()
 

@@ -102,3 +102,16 @@ def test_cells_are_metres_on_a_map_in_degrees(brightest_band, tmp_path):
 )
 def test_maps_that_cannot_be_made(brightest_band, tmp_path, capsys, place, options, cause):
     assert cause in refusal(capsys, brightest_band(), write(tmp_path / "a.tif", weedy_field(), **place), *options)
+
+
+@pytest.mark.parametrize("room", [40_000, 200_000])
+def test_a_full_disk_leaves_no_spray_map(brightest_band, tmp_path, capsys, room):
+    resource = pytest.importorskip("resource")
+    model, image = brightest_band(), write(tmp_path / "a.tif", weedy_field(), nodata=0, **PLACE)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+    try:
+        message = refusal(capsys, model, image, "--spray", "soil", "--cell", 0.5, "--quiet")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert "spray map could not be written" in message

@@ -29,6 +29,6 @@ def test_the_page_sprays_the_weeds(tmp_path, monkeypatch, capsys):
     weeds = shapely.union_all([plant for name, plant in scope["plants"] if name == "weed"])
     sprayed = shapely.union_all(shapely.from_wkb(pyogrio.raw.read("maps/field_spray.gpkg")[2]))
     assert weeds.intersection(sprayed).area > 0.95 * weeds.area
-    assert sprayed.difference(weeds.buffer(0.45)).area < 0.1 * sprayed.area  # a cell's diagonal and the buffer
+    assert sprayed.difference(weeds.buffer(0.4)).area < 0.1 * sprayed.area  # a cell's diagonal and the buffer
     printed = float(re.search(r"Spray ([\d.]+)% of the field", capsys.readouterr().out)[1])
-    assert abs(printed - 100 * sprayed.area / 11**2) < 0.1
+    assert abs(printed - 100 * sprayed.area / 11**2) < 0.01
