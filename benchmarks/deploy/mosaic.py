@@ -26,7 +26,7 @@ def write_model(path: Path, scale: float) -> None:
 
     torch.manual_seed(0)
     colours = [(0, 0, 0), (0, 255, 0), (255, 0, 0)]
-    info = SegmenterInfo(["soil", "crop", "weed"], colours, [128] * 3, [32] * 3, tile=256, scale=scale)
+    info = SegmenterInfo(["soil", "crop", "weed"], colours, [128] * 3, [32] * 3, 256, scale, resolution=0.01)
     export_onnx(torch.nn.Conv2d(3, 3, 1), torch.randn(1, 3, 64, 64), path, info=info)
 
 

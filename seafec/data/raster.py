@@ -7,7 +7,7 @@ import re
 import threading
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,7 @@ with needs("geo"):
     import rasterio.warp
     import simplejpeg
     import tifffile
-    from PIL import Image, PngImagePlugin, WebPImagePlugin
+    from PIL import Image, ImageOps, PngImagePlugin
     from rasterio._err import CPLE_BaseError
     from rasterio.enums import ColorInterp, MaskFlags
     from rasterio.windows import Window
@@ -37,8 +37,8 @@ UNREADABLE_SUFFIXES = frozenset(f".{name}" for name in f"{_UNREADABLE} psb psd q
 WHOLE_PIXELS = 2**26  # the largest JPEG or PNG that is ever held whole
 # EXIF orientation -> whether to swap the stored axes, then flip the rows, and the columns, to stand upright.
 TURNS = {"2": "001", "3": "011", "4": "010", "5": "100", "6": "101", "7": "111", "8": "110"}
-_ORIENTATION = 0x0112
-_GEOCENTRIC = "EPSG:4978"
+_ORIENTATION, _GEOCENTRIC = 0x0112, "EPSG:4978"
+_RGBA = [ColorInterp[name] for name in (*RGB, "alpha")]
 _FILTERS = threading.Lock()  # threads share the warning filters
 
 
@@ -50,21 +50,41 @@ def open_raster(path: str | os.PathLike[str], nodata: float | str | None = None)
         raise ValueError(f"{path} is a folder. Name the images in it." if path.is_dir() else f"{path} does not exist.")
     if path.suffix.lower() in UNREADABLE_SUFFIXES:
         raise ValueError(f"{path} cannot be read: seafec has no decoder for it. Convert it to JPEG, PNG or TIFF.")
-    with rasterio.Env(**GDAL_OPTIONS):
-        with _reading(path), _FILTERS, warnings.catch_warnings():
-            warnings.simplefilter("ignore", rasterio.errors.NotGeoreferencedWarning)
-            dataset = rasterio.open(path.absolute())
-        with dataset:
-            with _reading(path):
-                raster = Raster(path, dataset, nodata)
-            yield raster
+    with rasterio.Env(**GDAL_OPTIONS), ExitStack() as files:
+        with _reading(path):
+            try:
+                dataset = files.enter_context(_open(path.absolute()))
+            except rasterio.errors.RasterioIOError:
+                if path.suffix.lower() != ".bmp":  # whose later headers, as of 32 bits, GDAL does not know
+                    raise
+                dataset = files.enter_context(_from_pillow(path, {}))
+            # GDAL misreads animations, and alpha beside grey or a palette in these.
+            if dataset.driver in ("GIF", "TGA", "WEBP") or ColorInterp.palette in dataset.colorinterp[:-1]:
+                dataset = files.enter_context(_from_pillow(path, _georeference(dataset)))
+            raster = Raster(path, dataset, nodata)
+        yield raster
+
+
+def _open(*args: Any, **options: Any) -> Any:
+    with _FILTERS, warnings.catch_warnings():
+        warnings.simplefilter("ignore", rasterio.errors.NotGeoreferencedWarning)
+        return rasterio.open(*args, **options)
+
+
+def _from_pillow(path: Path, georeference: dict[str, Any]) -> Any:
+    with Image.open(path) as stored:
+        image = (stored if georeference else ImageOps.exif_transpose(stored)).convert("RGBA")
+    dataset = _open("", "w+", "MEM", *image.size, 4, dtype="uint8", **georeference)
+    dataset.write(np.asarray(image).transpose(2, 0, 1))
+    dataset.colorinterp = _RGBA
+    return dataset
 
 
 @contextmanager
 def _reading(path: Path) -> Iterator[None]:
     try:
         yield
-    except (OSError, SyntaxError, CPLE_BaseError, tifffile.TiffFileError) as error:
+    except (OSError, SyntaxError, CPLE_BaseError, tifffile.TiffFileError, Image.DecompressionBombError) as error:
         cause: BaseException = error
         while cause.__cause__:
             cause = cause.__cause__
@@ -83,6 +103,7 @@ class Raster:
         self.path, self.dataset, self.dtype = path, dataset, dataset.dtypes[0]
         self.georeference = _georeference(dataset)
         self.swap, self.flip_rows, self.flip_columns = map(int, TURNS.get(self._orientation(), "000"))
+        self.turned = bool(self.swap or self.flip_rows or self.flip_columns)
         self.height, self.width = dataset.shape[::-1] if self.swap else dataset.shape
         if dataset.subdatasets and dataset.driver == "GTiff":
             with tifffile.TiffFile(path) as tiff:  # a later page that is smaller is a thumbnail
@@ -93,14 +114,14 @@ class Raster:
         missing = dataset.tags().get("NODATA_VALUES", "").split() or dataset.nodatavals
         if kinds == (ColorInterp.palette,):  # whose alpha already stands for the nodata index
             self.palette = np.array(list(dataset.colormap(1).values()), np.uint8).T
-            self.dtype, kinds, texts, missing = "uint8", [ColorInterp[n] for n in (*RGB, "alpha")], [""] * 4, [None] * 4
+            self.dtype, kinds, texts, missing = "uint8", _RGBA, [""] * 4, [None] * 4
         self.count = len(kinds)
         self.missing = [[float(value) for value in missing]] if None not in missing else []
         if nodata not in (None, "none"):
             if not re.fullmatch(r"[-+]?[\d.]+(e[-+]?\d+)?|nan", str(nodata), re.IGNORECASE):
                 raise ValueError(f"--nodata takes a number or 'none', not {nodata!r}.")
             self.missing.append([float(str(nodata))] * self.count)
-        self.nodata_is_given = nodata is not None
+        self.blank_is_ground = nodata == "none"
 
         names = [band_name(text) for text in texts]
         if not set(names) - {"", "alpha"}:
@@ -118,10 +139,9 @@ class Raster:
         if driver == "GTiff":
             with tifffile.TiffFile(self.path) as tiff:
                 return str(int(tiff.pages.first.tags.valueof(_ORIENTATION, 1)))
-        if driver not in ("PNG", "WEBP"):
+        if driver != "PNG":
             return ""
-        with self.path.open("rb") as file:
-            image = (PngImagePlugin.PngImageFile if driver == "PNG" else WebPImagePlugin.WebPImageFile)(file)
+        with PngImagePlugin.PngImageFile(self.path) as image:
             # Pillow decodes a whole PNG to see whether the tag follows the pixels, so look for it first.
             late = math.prod(image.size) <= WHOLE_PIXELS and b"eXIf" in self.path.read_bytes()
             return str((image.getexif() if late else Image.Image.getexif(image)).get(_ORIENTATION))
@@ -131,23 +151,17 @@ class Raster:
         if self.palette is not None:
             return True
         sample = self.dataset.read(band, out_shape=(min(self.dataset.height, 64), min(self.dataset.width, 256)))
-        return not sample.any() or (sample[sample > 0] == sample.max()).mean() > 0.5
+        return not sample.any() or (sample[sample > 0] >= 0.98 * sample.max()).mean() > 0.5
 
     @cached_property
     def decoded(self) -> np.ndarray | None:
         return _decode_jpeg(self.path, self.dataset) if self.dataset.driver == "JPEG" else None
 
-    @property
-    def turned(self) -> bool:
-        return bool(self.swap or self.flip_rows or self.flip_columns)
-
     def choose(self, wanted: Sequence[str], dtype: str, numbers: Sequence[int] | None = None) -> None:
         """Read the bands with these names, or else with these numbers, and refuse another pixel type."""
         if numbers:
             if len(numbers) != len(wanted) or not 1 <= min(numbers) <= max(numbers) <= self.count:
-                raise ValueError(
-                    f"--bands must list {len(wanted)} of the bands of {self.path}, from 1 to {self.count}."
-                )
+                raise ValueError(f"--bands must list {len(wanted)} bands of {self.path}, from 1 to {self.count}.")
             self.bands, self.alpha = list(numbers), [band for band in self.alpha if band not in numbers]
         elif (places := match_bands(list(self.names.values()), wanted)) is not None:
             self.bands = [list(self.names)[place] for place in places]
@@ -208,15 +222,15 @@ class Raster:
         ends = slice(16), slice(-16, None)
         corners = [self.read(rows, columns) for rows in ends for columns in ends]
         flat = {pixels.item(0) for pixels, valid in corners if valid.all() and (pixels == pixels.item(0)).all()}
-        blanks = [value for value in flat if value <= 0 or value in (1, 255, 1023, 4095, 16383, 32767, 65535)]
-        for value in [] if self.nodata_is_given else blanks:
+        blanks = [value for value in flat if not 0 < value < 65535 or value in (1, 255, 1023, 4095, 16383, 32767)]
+        for value in [] if self.blank_is_ground else blanks:
             with _reading(self.path):
                 pixels, valid = self._read_stored(Window(0, 0, self.dataset.width, self.dataset.height), (64, 64))
             share = ((pixels == value).all(0) & valid).mean()
             if share > (0.02 if self.georeference else 0.2):  # a photo may have a burnt-out corner
                 raise ValueError(
                     f"{share:.0%} of {self.path} is {value:g} in every band, and is not marked as missing. "
-                    f"Give --nodata={value:g} if that is a blank surround, or --nodata=none if it is ground."
+                    f"Give --nodata={value:.10g} if that is a blank surround, or --nodata=none if it is ground."
                 )
 
     @cached_property

@@ -40,18 +40,15 @@ def captioned(picture: Image.Image, title: str, legend: Mapping[str, Sequence[in
     """The picture, above its title and a key to each colour."""
     size = max(picture.width // 48, 14)
     font, line = ImageFont.load_default(size), size * 3 // 2
-    lengths = [round(font.getlength(name)) + 2 * line for name in legend]
-    width = max(picture.width, round(font.getlength(title)) + size, *lengths)
-    places, x, y = [], size // 2, picture.height + line + size // 2
-    for length in lengths:
-        x, y = (x, y) if x + length <= width + line else (size // 2, y + line)
-        places.append((x, y))
-        x += length
-    page = Image.new(picture.mode, (width, y + line), "white")
+    step = round(max(map(font.getlength, legend))) + 2 * line
+    width = max(picture.width, round(font.getlength(title)) + size, step)
+    rows, columns = np.divmod(range(len(legend)), width // step)
+    lefts, tops = size // 2 + columns * step, picture.height + 2 * size + rows * line
+    page = Image.new(picture.mode, (width, tops[-1] + line), "white")
     page.paste(picture)
     pen = ImageDraw.Draw(page)
     pen.text((size // 2, picture.height + size // 3), title, "black", font)
-    for (name, colour), (x, y) in zip(legend.items(), places, strict=True):
+    for (name, colour), x, y in zip(legend.items(), lefts, tops, strict=True):
         pen.rectangle((x, y, x + size, y + size), tuple(colour), "black")
         pen.text((x + line, y), name, "black", font)
     return page

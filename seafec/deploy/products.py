@@ -4,7 +4,6 @@ import csv
 import zlib
 from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
 from xml.etree import ElementTree
 
 import numpy as np
@@ -63,26 +62,16 @@ def write_legend(path: Path, info: SegmenterInfo) -> None:
     ElementTree.ElementTree(root).write(path, encoding="utf-8")
 
 
-class Cover(NamedTuple):
-    name: str
-    pixels: int
-    percent: float  # of the pixels that hold data
-    square_metres: float | None
-
-
-def measure_cover(counts: list[int], scene: Raster, info: SegmenterInfo) -> list[Cover]:
-    area, total = scene.pixel_area, max(sum(counts), 1)
-    return [
-        Cover(name, count, 100 * count / total, area and area * count)
-        for name, count in zip(info.classes, counts, strict=True)
-    ]
-
-
-def write_cover(path: Path, cover: list[Cover]) -> None:
+def write_cover(path: Path, counts: list[int], scene: Raster, info: SegmenterInfo) -> str:
+    """Shares are of the pixels that hold data. Returns the table to print."""
+    area, total, width, lines = scene.pixel_area, sum(counts), max(map(len, info.classes)), []
     with path.open("w", newline="", encoding="utf-8") as file:
         writer = csv.writer(file)
         writer.writerow(["value", "class", "pixels", "percent", "square_metres"])
-        for value, (name, pixels, percent, area) in enumerate(cover):
+        for value, (name, pixels) in enumerate(zip(info.classes, counts, strict=True)):
             # A spreadsheet would run such a name as a formula.
             text = f"'{name}" if name.lstrip().startswith(("=", "+", "-", "@")) else name
-            writer.writerow([value, text, pixels, f"{percent:.4f}", "" if area is None else f"{area:.4f}"])
+            share = 100 * pixels / max(total, 1)
+            writer.writerow([value, text, pixels, f"{share:.4f}", f"{area * pixels:.4f}" if area else ""])
+            lines.append(f"  {name:<{width}} {share:6.2f}%" + (f" {area * pixels:20,.2f} m2" if area else ""))
+    return "\n".join(lines) if total else "  Every pixel is nodata."

@@ -86,11 +86,11 @@ def segment_file(model: OnnxModel, image: Path, outputs: Outputs, options: Optio
     with open_raster(image, options.nodata) as scene, warnings.catch_warnings():
         warnings.simplefilter("ignore", rasterio.errors.NotGeoreferencedWarning)
         scene.choose(info.band_names, info.dtype, options.bands)
-        scale, reason = choose_scale(scene, info, options.scale)
-        predictor = TilePredictor(model, options.tile, options.overlap, options.batch_size, replace(info, scale=scale))
-        rows, panels = predictor.lay(scene.height), lay_panels(predictor, scene, info)
         if options.spray:
             options.spray.grid(scene)
+        scale, reason = choose_scale(scene, info, options)
+        predictor = TilePredictor(model, options.tile, options.overlap, options.batch_size, replace(info, scale=scale))
+        rows, panels = predictor.lay(scene.height), lay_panels(predictor, scene, info)
         scene.check_whole()
         check_owner(outputs, image, source := fingerprint(image))
         print(f"{image} -> {outputs['classes.tif']}")
@@ -113,8 +113,7 @@ def segment_file(model: OnnxModel, image: Path, outputs: Outputs, options: Optio
                     yield top, left, classes
 
             products.write_class_map(drafts["classes.tif"], pieces(), scene, info, source)
-            cover = products.measure_cover(counts[: len(info.classes)].tolist(), scene, info)
-            products.write_cover(drafts["cover.csv"], cover)
+            cover = products.write_cover(drafts["cover.csv"], counts[: len(info.classes)].tolist(), scene, info)
             products.write_legend(drafts["classes.tif.aux.xml"], info)
             overlay.save(drafts["overlay.png"], image.name)
             sprayed = options.spray and options.spray.write(
@@ -123,30 +122,25 @@ def segment_file(model: OnnxModel, image: Path, outputs: Outputs, options: Optio
             check_owner(outputs, image, source)  # another run may have finished meanwhile
             publish({ending: draft for ending, draft in drafts.items() if draft.exists()}, outputs)
 
-    width = max(map(len, info.classes))
-    lines = [
-        f"  {name:<{width}} {share:6.2f}%" + (f" {area:20,.2f} m2" if area else "") for name, _, share, area in cover
-    ]
-    print("\n".join(lines) if any(row.pixels for row in cover) else "  Every pixel is nodata.")
+    print(cover)
     if sprayed:
-        part = f"{sprayed.percent:.2f}% of the field, {sprayed.square_metres:,.2f} m2 in {sprayed.cells:,} cells"
-        print(f"  Spray {part} -> {outputs['spray.gpkg']}")
+        print(f"  Spray {sprayed} -> {outputs['spray.gpkg']}")
     elif outputs["spray.gpkg"].exists():
         print(f"  {outputs['spray.gpkg']} is from an earlier run. Give --spray to renew it.")
 
 
-def choose_scale(scene: Raster, info: SegmenterInfo, asked: float | None) -> tuple[float, str]:
+def choose_scale(scene: Raster, info: SegmenterInfo, options: Options) -> tuple[float, str]:
     """What brings plants to their size in training, and how that is known."""
-    if asked is not None:
-        return asked, "as given"
+    if options.scale is not None:
+        return options.scale, "as given"
+    advice = f"Give --scale: {info.scale:g} times this image's centimetres a pixel, over"
+    if info.resolution is None and options.spray:
+        raise ValueError(f"A spray map needs the right scale, and the model has no resolution. {advice} its photos'.")
     if info.resolution is None:
         return info.scale, "as in training, whose ground resolution the model does not know"
     trained = f"{100 * info.resolution:.3g} cm"
     if scene.resolution is None:
-        raise ValueError(
-            f"{scene.path} has no ground resolution, and the model was trained at {trained} a pixel. "
-            f"Give --scale: {info.scale:g} times this image's centimetres a pixel, over {trained}."
-        )
+        raise ValueError(f"{scene.path} has no ground resolution. {advice} the training images' {trained}.")
     ratio = scene.resolution / info.resolution
     reason = f"from {100 * scene.resolution:.3g} cm a pixel here and {trained} in training"
     if ratio > COARSEST:

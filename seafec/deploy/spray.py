@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
@@ -19,16 +18,11 @@ with needs("geo"):
     import scipy.ndimage
     import shapely
 
+WGS84 = "EPSG:4326"
 BLOCK = 2048  # pixels a side at a time
 CHUNK = 50_000  # cells at a time
 MOST_CELLS = 15_000_000  # what a shapefile's 2 GB hold
 _TOUCH = 1e-6  # of a cell: a plant that ends on a cell's edge is not in that cell
-
-
-class Sprayed(NamedTuple):
-    cells: int
-    percent: float  # of the pixels that hold data
-    square_metres: float
 
 
 @dataclass(frozen=True)
@@ -58,7 +52,8 @@ class Spray:
             raise ValueError(f"{raster.path} would have over {MOST_CELLS:,} cells. Choose a larger --cell.")
         return int(rows), int(columns)
 
-    def write(self, class_map: Path, raster: Raster, geopackage: Path, shapefile: Path) -> Sprayed:
+    def write(self, class_map: Path, raster: Raster, geopackage: Path, shapefile: Path) -> str:
+        """Returns how much is to be sprayed, as a share of the pixels that hold data."""
         assert raster.pixel_size and raster.pixel_area
         chosen, field = self.choose_cells(class_map, raster.pixel_size, self.grid(raster))
         place = raster.dataset.transform * rasterio.Affine.scale(*(self.cell / side for side in raster.pixel_size))
@@ -67,12 +62,9 @@ class Spray:
             for first in range(0, max(len(cells), 1), CHUNK):
                 rows, columns = np.divmod(cells[first : first + CHUNK], chosen.shape[1])
                 x, y = place * (columns[:, None] + [0, 0, 1, 1], rows[:, None] + [0, 1, 1, 0])
-                degrees = rasterio.warp.transform(raster.dataset.crs, "EPSG:4326", x.ravel(), y.ravel())
+                degrees = rasterio.warp.transform(raster.dataset.crs, WGS84, x.ravel(), y.ravel())
                 values = [np.int32(rows), np.int32(columns), np.ones(len(rows), np.int32)]
-                for path, crs, corners in (
-                    (geopackage, raster.dataset.crs.wkt, (x, y)),
-                    (shapefile, "EPSG:4326", degrees),
-                ):
+                for path, crs, corners in (geopackage, raster.dataset.crs.wkt, (x, y)), (shapefile, WGS84, degrees):
                     squares = shapely.to_wkb(shapely.polygons(np.stack(corners, -1).reshape(-1, 4, 2)))
                     layer = {"geometry_type": "Polygon", "crs": crs, "append": first > 0}
                     pyogrio.raw.write(path, squares, values, ["row", "column", "spray"], **layer)
@@ -80,8 +72,9 @@ class Spray:
                 raise pyogrio.errors.DataLayerError("cells are missing")
         except (pyogrio.errors.DataSourceError, pyogrio.errors.DataLayerError) as error:
             raise OSError(f"The spray map could not be written whole. Is the disk full? GDAL says: {error}") from error
-        pixels = int(field[chosen].sum())
-        return Sprayed(len(cells), 100 * pixels / max(int(field.sum()), 1), pixels * raster.pixel_area)
+        pixels = field[chosen].sum()
+        share, area = pixels / max(field.sum(), 1), pixels * raster.pixel_area
+        return f"{share:.2%} of the field, {area:,.2f} m2 in {len(cells):,} cells"
 
     def choose_cells(
         self, class_map: Path, pixel: tuple[float, float], grid: tuple[int, int]

@@ -1,4 +1,4 @@
-"""Polygons in each format give the mask that they were traced from. All but the last test are synthetic."""
+"""Polygons in each format give the mask that they were traced from. All but the last two tests are synthetic."""
 
 import base64
 import io
@@ -55,6 +55,14 @@ def coco(folder, outline=lambda box: [corners(box).ravel().tolist()], **image):
     return "labels/all.json"
 
 
+def joined_coco(folder):
+    file = folder / coco(folder)
+    document = json.loads(file.read_bytes())
+    document["images"].append(document["images"][0] | {"file_name": "train/a.1.jpg"})
+    file.write_text(json.dumps(document))
+    return file
+
+
 def run_lengths(box):
     edges = np.flatnonzero(np.diff(filled(box).ravel("F"), prepend=0, append=1))
     return {"size": [40, 48], "counts": np.diff(edges, prepend=0).tolist()}
@@ -102,6 +110,22 @@ def test_every_format_gives_the_same_mask(folder, form):
         assert len(found.pairs) == 1 and "Left out 1 photos" in str(found)
 
 
+def test_a_data_yaml_is_read_whatever_else_lies_in_its_folder(folder):
+    (folder / "scalars.json").write_text('{"loss": 2}\n{"loss": 1}\n')  # as a first run leaves
+    coco(folder, lambda box: [[0, 0, 2, 0, 2, 2]])
+    found = read_masks("images", yolo(folder, "data.yaml"), CLASSES)
+    np.testing.assert_array_equal(found.legend.read(found.pairs[-1].mask), TRUTH)
+
+
+def test_numbered_photos_in_numbered_folders_find_their_labels(folder):
+    for plot in "plot71", "plot72":
+        (folder / "plots" / plot).mkdir(parents=True)
+        Image.new("RGB", (48, 40)).save(f"plots/{plot}/72.png")
+    (folder / "labels/plot71").mkdir()
+    found = read_masks("plots", yolo(folder, name="plot71/72.txt"), CLASSES)
+    assert [found.legend.read(mask).any() for _, mask in found.pairs] == [True, False]
+
+
 def test_classes_are_found_ignored_and_redrawn_when_they_change(folder):
     found = read_masks("images", coco(folder))
     assert found.entries == ["background", "dock", "maïs"] and found.pixels[1] == 64
@@ -119,6 +143,8 @@ def test_classes_are_found_ignored_and_redrawn_when_they_change(folder):
         (lambda folder: coco(folder, file_name="b.jpg"), None, "b.jpg, which matches 0 photos"),
         (lambda folder: coco(folder, file_name="a.1.jpg"), None, "matches 2 photos"),
         (lambda folder: coco(folder, id=8), None, r"image ids \[7\]"),
+        (joined_coco, None, "share an id"),
+        (lambda folder: yolo(folder, text=" "), None, "no COCO, LabelMe or YOLO polygons"),
         (lambda folder: labelme(folder, "line"), None, "covers no area"),
         (lambda folder: yolo(folder, text="0 .5 .5 .1 .1"), None, "Boxes cannot"),
         (lambda folder: yolo(folder, text="0 1 1 30 1 30 30"), None, "not pixels"),
@@ -210,6 +236,24 @@ def test_a_layer_whose_coordinate_system_is_lost_is_refused(mosaic, folder):
     (folder / "weed.geojson").write_text(json.dumps({**document, "crs": None}))
     with pytest.raises(MaskError, match="are not in EPSG:4326"):
         cut(mosaic, "weed.geojson")
+
+
+def test_a_damaged_outline_is_not_dropped(mosaic, folder):
+    document = json.loads(write_layer(folder / "weed.geojson", PLANTS).read_text())
+    document["features"][3]["geometry"]["coordinates"][0][1][0] = None
+    (folder / "weed.geojson").write_text(json.dumps(document))
+    with pytest.raises(MaskError, match=r"1 of the features in weed\.geojson have no outline"):
+        cut(mosaic, "weed.geojson")
+
+
+def test_a_roboflow_export_gives_the_area_of_its_yolo_polygons(real_data):
+    part = real_data / "sesame-crop-weed/test"
+    found = read_masks(part / "images", part / "labels")
+    assert found.legend.names == ("background", "crop", "weed") and len(found.pairs) == 23
+    for photo, mask in found.pairs:
+        rows = np.loadtxt(part / "labels" / f"{photo.stem}.txt", ndmin=2)
+        area = shapely.union_all(shapely.polygons(rows[:, 1:].reshape(-1, 4, 2))).area
+        assert (found.legend.read(mask) > 0).mean() == pytest.approx(area, abs=0.005)
 
 
 def test_growingsoy_s_coco_files_give_its_masks(real_data):

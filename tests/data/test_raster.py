@@ -106,6 +106,23 @@ def test_read_photo_follows_the_stated_depth_and_band_order(tmp_path):
     np.testing.assert_array_equal(read_photo(path), pixels.transpose(1, 2, 0))
 
 
+@pytest.mark.parametrize(
+    ("name", "mode", "frames"),
+    [("a.bmp", "RGBA", 1), ("a.tif", "PA", 1), ("a.tga", "LA", 1), ("a.gif", "P", 2), ("a.webp", "RGB", 2)],
+)
+def test_pictures_that_gdal_misreads_are_what_a_viewer_shows(tmp_path, name, mode, frames):
+    image = Image.fromarray(noise().transpose(1, 2, 0)).convert(mode)
+    image.save(tmp_path / name, **{"save_all": True, "append_images": [image.rotate(90)]} if frames > 1 else {})
+    with Image.open(tmp_path / name) as shown:
+        np.testing.assert_array_equal(read_photo(tmp_path / name), shown.convert("RGB"))
+
+
+def test_a_cut_out_that_is_all_but_opaque_is_a_photo(tmp_path):
+    pixels = noise(4)
+    pixels[3], pixels[3, :5] = 252 + pixels[3] % 4, 0
+    np.testing.assert_array_equal(read_photo(write(tmp_path / "a.png", pixels)), pixels[:3].transpose(1, 2, 0))
+
+
 def test_pages_are_not_taken_for_one_band(tmp_path):
     first, *others = map(Image.fromarray, noise(5))
     first.save(tmp_path / "a.tif", save_all=True, append_images=others)

@@ -186,13 +186,20 @@ def test_scale_comes_from_the_ground_resolution(brightest_band, tmp_path, capsys
 
 @pytest.mark.parametrize(
     ("name", "dtype", "blank"),
-    [("a.tif", "uint8", 255), ("a.png", "uint8", 0), ("a.tif", "uint16", 65535), ("a.tif", "float32", -10000)],
+    [
+        ("a.tif", "uint8", 255),
+        ("a.png", "uint8", 0),
+        ("a.tif", "uint16", 65535),
+        ("a.tif", "float32", -10000),
+        ("a.tif", "float32", 9999999),
+    ],
 )
 def test_a_blank_surround_is_asked_about(brightest_band, tmp_path, capsys, name, dtype, blank):
     model, pixels = brightest_band(3, dtype), field(3, dtype)
     pixels[:, 40:, 30:] = blank
     image = write(tmp_path / name, pixels, **PLACE if name == "a.tif" else {})
     assert f"--nodata={blank} " in refusal(capsys, model, image)
+    assert f"--nodata={blank} " in refusal(capsys, model, image, "--nodata", 7)  # another image's surround
     assert ((run(model, image, f"--nodata={blank}") == 255) == (pixels == blank).all(0)).all()
     assert (run(model, image, "--nodata", "none") != 255).all()
 
@@ -370,7 +377,7 @@ def test_a_signal_among_the_renames_leaves_the_old_set(brightest_band, tmp_path,
 
     monkeypatch.setattr(Path, "replace", interrupted)
     with pytest.raises(SystemExit, match="130"):
-        run(other, image, "--spray", "c")
+        run(other, image, "--spray", "c", "--scale", 1)
     assert {path: path.read_bytes() for path in out.iterdir()} == before
 
 

@@ -62,7 +62,7 @@ def weedy_field():
 def test_the_command_writes_both_files_and_prints_the_share(brightest_band, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(spray, "CHUNK", 1)
     image = write(tmp_path / "a.tif", weedy_field(), nodata=0, **PLACE)
-    run(brightest_band(), image, "--spray", "weed", "--cell", 2, "--buffer", 0.1, "--min-patch", 1)
+    run(brightest_band(resolution=0.5), image, "--spray", "weed", "--cell", 2, "--buffer", 0.1, "--min-patch", 1)
     assert "Spray 2.00% of the field, 8.01 m2 in 2 cells" in capsys.readouterr().out  # UTM's metres are 0.04% long
     expected = shapely.box(500_006, 4_999_994, 500_010, 4_999_996)
     crs, cells = cells_in(tmp_path / "out/a_spray.gpkg")
@@ -72,9 +72,9 @@ def test_the_command_writes_both_files_and_prints_the_share(brightest_band, tmp_
     back = shapely.geometry.shape(rasterio.warp.transform_geom(crs, PLACE["crs"], shapely.union_all(cells)))
     assert back.bounds == pytest.approx(expected.bounds, abs=1e-3)
 
-    run(brightest_band(), image)
+    run(brightest_band(resolution=0.5), image)
     assert "from an earlier run" in capsys.readouterr().out
-    run(brightest_band(), image, "--spray", "crop")
+    run(brightest_band(resolution=0.5), image, "--spray", "crop")
     assert "Spray 0.00%" in capsys.readouterr().out
     assert [len(cells_in(tmp_path / f"out/a_spray.{suffix}")[1]) for suffix in ("gpkg", "shp")] == [0, 0]
 
@@ -83,7 +83,7 @@ def test_cells_are_metres_on_a_map_in_degrees(brightest_band, tmp_path):
     image = write(
         tmp_path / "a.tif", weedy_field(), nodata=0, crs="EPSG:4326", transform=Affine(4e-6, 0, 9, 0, -4e-6, 60)
     )
-    run(brightest_band(), image, "--spray", "weed", "--cell", 2)
+    run(brightest_band(resolution=0.5), image, "--spray", "weed", "--cell", 2, "--scale", 1)
     crs, cells = cells_in(tmp_path / "out/a_spray.shp")
     left, bottom, right, top = rasterio.warp.transform_bounds(crs, PLACE["crs"], *cells[0].bounds)
     assert (right - left, top - bottom) == pytest.approx((2, 2), rel=0.002)
@@ -101,13 +101,22 @@ def test_cells_are_metres_on_a_map_in_degrees(brightest_band, tmp_path):
     ],
 )
 def test_maps_that_cannot_be_made(brightest_band, tmp_path, capsys, place, options, cause):
-    assert cause in refusal(capsys, brightest_band(), write(tmp_path / "a.tif", weedy_field(), **place), *options)
+    assert cause in refusal(
+        capsys, brightest_band(resolution=0.5), write(tmp_path / "a.tif", weedy_field(), **place), *options
+    )
+
+
+def test_a_model_without_a_resolution_needs_a_scale(brightest_band, tmp_path, capsys):
+    image = write(tmp_path / "a.tif", weedy_field(), nodata=0, **PLACE)
+    assert "Give --scale" in refusal(capsys, brightest_band(), image, "--spray", "weed")
+    run(brightest_band(), image, "--spray", "weed", "--scale", 1)
+    assert len(cells_in(tmp_path / "out/a_spray.gpkg")[1]) == 5
 
 
 @pytest.mark.parametrize("room", [40_000, 200_000])
 def test_a_full_disk_leaves_no_spray_map(brightest_band, tmp_path, capsys, room):
     resource = pytest.importorskip("resource")
-    model, image = brightest_band(), write(tmp_path / "a.tif", weedy_field(), nodata=0, **PLACE)
+    model, image = brightest_band(resolution=0.5), write(tmp_path / "a.tif", weedy_field(), nodata=0, **PLACE)
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
     try:

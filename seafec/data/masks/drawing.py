@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import astuple, dataclass, replace
 from itertools import product
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
@@ -28,6 +27,8 @@ BLOCKS = 25  # by default, about this many cover the labelled area
 BACKGROUNDS = ("background", "bg", "soil", "ground", "rest", "other")
 FORMAT = 1  # of what is drawn, so that a later release does not reuse it
 
+Drawn = tuple[Path, list[Pair], "Painter", list[str]]  # the photos' folder first, and notes for the user last
+
 
 @dataclass(frozen=True)
 class Options:
@@ -39,14 +40,6 @@ class Options:
     nodata: float | str | None = None
     tile: int = 512
     block: float | None = None
-
-
-class Drawn(NamedTuple):
-    images: Path
-    pairs: list[Pair]
-    legend: Legend
-    entries: list[str]  # the classes, as they can be given again
-    notes: list[str]
 
 
 class Painter:
@@ -113,7 +106,7 @@ def draw_photos(images: Path, labels: Path, classes: Sequence[str] | None, optio
     if unlabelled := [str(photo) for photo in photos if photo not in found]:
         notes.append(f"Left out {len(unlabelled)} photos that {labels} does not label, such as {unlabelled[0]}.")
     pairs = [Pair(photo, folder / name) for photo, name in names.items()]
-    return Drawn(images, pairs, painter.legend, painter.entries, notes)
+    return images, pairs, painter, notes
 
 
 def draw_mosaic(mosaic: Path, labels: Path, classes: Sequence[str] | None, options: Options) -> Drawn:
@@ -157,7 +150,7 @@ def draw_mosaic(mosaic: Path, labels: Path, classes: Sequence[str] | None, optio
     notes = [f"Cut {len(tiles)} tiles in {len({tile.parent for tile in tiles})} blocks from {where}, in {folder}."]
     if outside := len(shapes) - len(tree.query(area, "intersects")):
         notes.append(f"Left out {outside} of {len(shapes)} polygons, which lie outside it.")
-    return Drawn(folder / "images", pairs, painter.legend, painter.entries, notes)
+    return folder / "images", pairs, painter, notes
 
 
 def _lay_tiles(raster: Raster, area: shapely.Geometry, options: Options) -> Iterable[tuple[str, slice, slice]]:

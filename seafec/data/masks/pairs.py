@@ -44,10 +44,14 @@ def pair_files(images: str | Path, masks: str | Path) -> list[Pair]:
                 problems += [f"{folder / file} has no {kind}" for file in files]
             elif len(files) > 1:
                 problems.append(f"{' and '.join(str(folder / file) for file in files)} match the same {kind}")
+    refuse_unpaired("masks", problems)
+    return sorted(Pair(images / files[0], masks / by_mask[key][0]) for key, files in by_photo.items())
+
+
+def refuse_unpaired(kind: str, problems: Sequence[str]) -> None:
     if problems:
         more = [f"and {len(problems) - 10} more"] if len(problems) > 10 else []
-        raise MaskError("\n  ".join(["Photos and masks do not pair up by name:", *problems[:10], *more]))
-    return sorted(Pair(images / files[0], masks / by_mask[key][0]) for key, files in by_photo.items())
+        raise MaskError("\n  ".join([f"Photos and {kind} do not pair up by name:", *problems[:10], *more]))
 
 
 def photos_and_masks(images: Path, masks: Path) -> tuple[list[Path], list[Path]]:
@@ -67,8 +71,9 @@ def photo_finder(photos: Sequence[Path]) -> Callable[[str, Path], list[Path]]:
 
     def find(name: str, file: Path) -> list[Path]:
         named = PureWindowsPath(name)  # which takes either slash
-        hints = set(_words(f"{file.absolute()} {named}"))
-        misses = {path: len(set(_without_roles(_words(str(path)))) - hints) for path in by_stem[_folded(named.stem)]}
+        hints = set(_words(f"{file.absolute().parent} {named.parent} {'' if file.stem == named.stem else file.stem}"))
+        namesakes = by_stem[_folded(named.stem)]
+        misses = {path: len(set(_without_roles(_words(str(path.parent)))) - hints) for path in namesakes}
         return [path for path, count in misses.items() if count == min(misses.values())]
 
     return find

@@ -13,7 +13,7 @@ import numpy as np
 
 from seafec.data.images import list_files
 from seafec.data.masks.labels import MaskError
-from seafec.data.masks.pairs import LABEL_ROW, photo_finder
+from seafec.data.masks.pairs import LABEL_ROW, photo_finder, refuse_unpaired
 from seafec.data.raster import Raster
 from seafec.extras import needs
 
@@ -43,16 +43,17 @@ class Labelled(NamedTuple):
 
 def read_labelled(labels: Path, photos: Sequence[Path]) -> dict[Path, Labelled]:
     """Match a COCO file, a YOLO data.yaml, or a folder of COCO, LabelMe or YOLO files, to their photos."""
-    folder = labels.parent if labels.suffix.lower() in (".yaml", ".yml") else labels
-    files = list_files(folder, {".json", ".txt"}) if folder.is_dir() else [labels]
-    entries = [entry for file in files if file.suffix.lower() == ".json" for entry in _checked(_json(file), file)]
     find, found, problems = photo_finder(photos), dict[Path, Labelled](), []
+    folder = labels.parent if labels.suffix.lower() in (".yaml", ".yml") else labels
+    documents = (
+        list_files(labels, {".json"}) if labels.is_dir() else [labels] if labels.suffix.lower() == ".json" else []
+    )
+    entries = [entry for file in documents for entry in _checked(_json(file), file)]
     if not entries and folder.is_dir():
-        names = _yolo_names(labels)
-        texts = [file for file in files if file.suffix.lower() == ".txt"]
+        names, texts = _yolo_names(labels), list_files(folder, {".txt"})
         rows = [file for file in texts if find(file.name, file) or LABEL_ROW.match(file.read_bytes())]
         entries = [entry for file in rows for entry in _checked(_yolo(file, names), file)]
-    if not entries:
+    if not any(entry.shapes for entry in entries):
         raise MaskError(f"{labels} holds no masks, and no COCO, LabelMe or YOLO polygons. GIS layers need a mosaic.")
     for entry in entries:
         matches = find(entry.photo, entry.file)
@@ -60,8 +61,7 @@ def read_labelled(labels: Path, photos: Sequence[Path]) -> dict[Path, Labelled]:
             problems.append(f"{matches[0]} is labelled in {found[matches[0]].file} and again in {entry.file}")
         elif len(matches) != 1 and (matches or entry.shapes):
             problems.append(f"{entry.file} labels {entry.photo}, which matches {len(matches)} photos")
-    if problems:
-        raise MaskError("\n  ".join(["Photos and polygons do not pair up by name:", *problems]))
+    refuse_unpaired("polygons", problems)
     if entries[0].size is None:  # to YOLO, a photo without a file shows only background
         return {photo: found.get(photo, Labelled(labels, photo.name, None, [])) for photo in photos}
     return dict(sorted(found.items()))
@@ -86,6 +86,8 @@ def _json(file: Path) -> Iterator[Labelled]:
         yield Labelled(file, f"{file.stem}.json", (document["imageWidth"], document["imageHeight"]), shapes)
     elif "annotations" in document:
         names, by_image = {kind["id"]: kind["name"] for kind in document["categories"]}, defaultdict(list)
+        if any(len({item["id"] for item in document[key]}) < len(document[key]) for key in ("images", "categories")):
+            raise ValueError("two images or two categories share an id, as when files are joined without renumbering")
         for item in document["annotations"]:
             by_image[item["image_id"]].append((names[item["category_id"]], _coco_shape(item)))
         for image in document["images"]:
@@ -143,17 +145,15 @@ def _yolo(file: Path, names: dict[str, str] | None) -> Iterator[Labelled]:
 def _yolo_names(labels: Path) -> dict[str, str] | None:
     """From the nearest data.yaml or classes.txt. Without one, the classes go by their numbers."""
     folders = labels, *labels.absolute().parents[:2]
-    for file in labels, *(folder / name for folder in folders for name in ("data.yaml", "dataset.yaml", "classes.txt")):
-        if file.is_file() and file.suffix.lower() in (".yaml", ".yml", ".txt"):
-            try:
-                text = file.read_text(encoding="utf-8-sig")
-                names = (
-                    text.strip().splitlines() if file.suffix == ".txt" else yaml.load(text, yaml.BaseLoader)["names"]
-                )
-            except (yaml.YAMLError, ValueError, KeyError, TypeError) as error:
-                raise MaskError(f"{file} does not list the classes' names: {error}") from error
-            return names if isinstance(names, dict) else {str(index): name for index, name in enumerate(names)}
-    return None
+    files = [labels, *(folder / name for folder in folders for name in ("data.yaml", "dataset.yaml", "classes.txt"))]
+    if not (file := next(filter(Path.is_file, files), None)):
+        return None
+    try:
+        text = file.read_text(encoding="utf-8-sig")
+        names = text.strip().splitlines() if file.suffix == ".txt" else yaml.load(text, yaml.BaseLoader)["names"]
+    except (yaml.YAMLError, ValueError, KeyError, TypeError) as error:
+        raise MaskError(f"{file} does not list the classes' names: {error}") from error
+    return names if isinstance(names, dict) else {str(index): name for index, name in enumerate(names)}
 
 
 def read_layer(source: str | Path, raster: Raster, field: str | None = None, labelled: bool = True) -> list[Shape]:
@@ -167,8 +167,9 @@ def read_layer(source: str | Path, raster: Raster, field: str | None = None, lab
         outlines = shapely.from_wkb(geometry)
     except (pyogrio.errors.DataSourceError, pyogrio.errors.DataLayerError, shapely.errors.ShapelyError) as error:
         raise MaskError(f"{source} cannot be read as a layer of polygons: {error}") from error
-    drawn = ~(shapely.is_missing(outlines) | shapely.is_empty(outlines))
-    if not drawn.any() or (shapely.get_dimensions(outlines[drawn]) < 2).any():
+    if lost := (shapely.is_missing(outlines) | shapely.is_empty(outlines)).sum():  # as GDAL gives a damaged one too
+        raise MaskError(f"{lost} of the features in {source} have no outline that can be read. Draw or delete them.")
+    if not len(outlines) or (shapely.get_dimensions(outlines) < 2).any():
         raise MaskError(f"{source} must hold polygons, and no points or lines. Buffer those to the plants' size.")
     for name, crs in (source, meta["crs"]), (raster.path, raster.resolution):
         if not crs:
@@ -179,12 +180,12 @@ def read_layer(source: str | Path, raster: Raster, field: str | None = None, lab
         return np.column_stack(~raster.dataset.transform * (np.array(x), np.array(y)))
 
     try:
-        outlines = shapely.transform(outlines[drawn], to_pixels)
+        outlines = shapely.transform(outlines, to_pixels)
     except CPLE_BaseError as error:
         raise MaskError(f"The coordinates in {source} are not in {meta['crs']}, as it says: {error}") from error
     if not shapely.intersects(shapely.envelope(outlines), shapely.box(0, 0, raster.width, raster.height)).any():
         raise MaskError(f"No polygon of {source} lies on {raster.path}. Is its coordinate system {meta['crs']}?")
-    table = {name: column[drawn].tolist() for name, column in zip(meta["fields"], columns, strict=True)}
+    table = {name: column.tolist() for name, column in zip(meta["fields"], columns, strict=True)}
     labels = _labels(table, field, source) if labelled else None
     return list(zip(labels or [layer or layers[0]] * len(outlines), outlines, strict=True))
 

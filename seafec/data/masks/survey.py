@@ -90,7 +90,8 @@ def read_masks(
         if isinstance(classes, Mapping):
             classes = [f"{name}={labels}" for name, labels in classes.items()]
         draw = drawing.draw_mosaic if images.is_file() else drawing.draw_photos
-        images, pairs, legend, entries, notes = draw(images, masks, classes, drawing.Options(**polygons or {}))
+        images, pairs, painter, notes = draw(images, masks, classes, drawing.Options(**polygons or {}))
+        legend, entries = painter.legend, painter.entries
     elif snap and classes is None:
         raise MaskError("snap needs the classes to be named, so that it has colours to snap to.")
     else:
