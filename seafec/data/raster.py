@@ -227,9 +227,10 @@ class Raster:
             with _reading(self.path):
                 pixels, valid = self._read_stored(Window(0, 0, self.dataset.width, self.dataset.height), (64, 64))
             share = ((pixels == value).all(0) & valid).mean()
-            if share > (0.02 if self.georeference else 0.2):  # a photo may have a burnt-out corner
+            # A photo may have a burnt-out corner, but no ground gives a value such as -10000.
+            if share > (0.02 if self.georeference else 0.2) or not 0 <= value <= 65535:
                 raise ValueError(
-                    f"{share:.0%} of {self.path} is {value:g} in every band, and is not marked as missing. "
+                    f"{share:.1%} of {self.path} is {value:g} in every band, and is not marked as missing. "
                     f"Give --nodata={value:.10g} if that is a blank surround, or --nodata=none if it is ground."
                 )
 

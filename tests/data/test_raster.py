@@ -1,5 +1,7 @@
 """The one reader, on synthetic images."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 import rasterio
@@ -160,6 +162,15 @@ def test_a_marker_in_one_band_is_missing(tmp_path, marker):
     pixels = noise(5, "float32")
     pixels[3, 7, 8] = marker
     assert np.argwhere(~read(write(tmp_path / "a.tif", pixels, nodata=marker))[1]).tolist() == [[7, 8]]
+
+
+@pytest.mark.parametrize(("value", "asks"), [(-10000, True), (0, False)])
+def test_a_small_blank_corner_is_asked_about_only_if_it_cannot_be_ground(tmp_path, value, asks):
+    pixels = noise(5, "float32", (200, 200))
+    pixels[:, :16, :16] = value
+    outcome = pytest.raises(ValueError, match="--nodata=-10000") if asks else nullcontext()
+    with open_raster(write(tmp_path / "a.tif", pixels, **PLACE)) as raster, outcome:
+        raster.check_whole()
 
 
 def test_alpha_after_five_bands_and_a_transparent_colour(tmp_path):
