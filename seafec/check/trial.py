@@ -98,9 +98,10 @@ def compare(case: Case, backend: str, device: torch.device) -> str:
     layer, large = case.layer(device), case.shape == LARGE.shape
     exact = copy.deepcopy(layer).double()
     x = case.arranged(torch.randn(case.shape, device=device) if large else parity.off_the_kinks(exact, case.shape))
-    # A flipped ReLU is no fault. Where rounding must flip some, gradients are off by about the root of its size.
+    # In 16 bits, or among millions, rounding flips some ReLUs, and either slope is right. That moves gradients by
+    # about the root of the share flipped. The small float32 cases flip none, and so hold the arithmetic strictly.
     eps = torch.finfo(case.dtype).eps
-    limits = max(parity.OUTPUT, 2 * eps), max(eps**0.5 if case.autocast else parity.GRADIENT, 1e-2 * large)
+    limits = max(parity.OUTPUT, 2 * eps), 3 * max(eps, 2**-10) ** 0.5 if case.autocast or large else parity.GRADIENT
     precision = torch.get_float32_matmul_precision()
     torch.set_float32_matmul_precision("highest")
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):

@@ -9,7 +9,7 @@ import torch
 import seafec
 from seafec import MEFE, SCARF, SEAFEC
 from seafec.check import trial
-from seafec.ops.gpu import scarf
+from seafec.ops.gpu import entry, scarf
 from tests.gpu.watch import DEVICE, needs_cuda, watched
 from tests.parity import assert_layer_matches_literal, error
 from tests.twins import literal_twin, randomized
@@ -66,6 +66,14 @@ def test_frozen_norms_and_one_value_per_channel():
 def test_autocast(dtype):
     """The interpreter truncates to bfloat16 where a GPU rounds."""
     assert_matches(make(SEAFEC, 8, 8, stride=2, scales=(2,)), (4, 8, 12, 6), autocast=dtype, coarse=True)
+
+
+def test_a_card_without_bfloat16_computes_in_float32(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 5))
+    supported = entry._supported
+    assert supported(torch.float16, torch.device("cuda")) == torch.float16
+    monkeypatch.setattr(entry, "_supported", lambda dtype, _: supported(dtype, torch.device("cuda")))
+    assert_matches(make(SEAFEC, 8, 8, kernel_size=1, scales=(2,)).bfloat16(), (4, 8, 6, 4), coarse=True)
 
 
 def test_half_precision_weights():

@@ -1,5 +1,6 @@
 """The Triton backend. Start at `entry`. Importing this file loads no Triton, since most runs never need it."""
 
+import importlib.util
 import logging
 from functools import cache
 
@@ -18,6 +19,8 @@ def why_not(device: torch.device, forced: bool) -> str:
             return f"it needs an NVIDIA GPU or TRITON_INTERPRET=1, but the input is on {device}"
         if torch.cuda.get_device_capability(device) < OLDEST_CARD:
             return f"it needs compute capability 7.5 or later, which the {torch.cuda.get_device_name(device)} lacks"
+    if importlib.util.find_spec("triton") is None:  # as on Windows, where no check could help
+        return "Triton is not installed"
     reason = "" if forced else record.why_unproven(device)
     if reason:
         _log_once(f"seafec takes the reference path on this GPU: {reason}.")

@@ -109,7 +109,7 @@ def _saved_shapes(spec: Spec, x: Tensor) -> dict[str, tuple[tuple[int, ...], tor
 
 @lru_cache(1024)
 def _sizes(spec: Spec, shape: torch.Size) -> dict[str, Any]:
-    """Names in capitals are compiled in. A comprehension in Triton runs over a tuple, such as `TAPS`, not a range."""
+    """Names in capitals are compiled in. `TAPS`, `CELLS` and `NINE` are ranges: comprehensions there need a tuple."""
     (batch, channels, height, width), (size, stride, padding, dilation) = shape, spec.geometry
     out_height, out_width = map(spec.geometry.output_size, shape[2:])
     # The cells that a pixel and its two neighbours read along one side: more where there are nearly as many as pixels.

@@ -72,7 +72,10 @@ def depthwise(
     sizes = batch, out_height, out_width
     stream, column, live, channel, scale = scale_lanes(streams, pitch, each, sizes, SCALES, GRID, LANES)
     first, high, wide = (scale[0], scale[1], scale[2]) if POOLED else (0, out_height, out_width)
-    weights, norm = [tl.load(weight + channel * 9 + tap) for tap in NINE], load_norm(norms, norm_start + channel)
+    weights, norm = (
+        [tl.load(weight + channel * 9 + tap) for tap in tl.tuple(NINE)],
+        load_norm(norms, norm_start + channel),
+    )
     for start in range(0, rows, streams):
         row = start + stream
         valid, total = live & (row < batch * high * wide), tl.zeros([LANES], tl.float32)
@@ -158,8 +161,11 @@ def edge_gradients(
     """Back through the edges' convolution and the blur: adds to `feature_grads`, and sums the filter's gradient."""
     sizes = batch, out_height, out_width
     stream, column, live, channel, scale = scale_lanes(streams, pitch, each, sizes, SCALES, GRID, LANES)
-    weights, norm = [tl.load(edge + channel * 9 + tap) for tap in NINE], load_norm(norms, norm_start + channel)
-    sums = [tl.zeros([LANES], tl.float32) for _ in NINE]
+    weights, norm = (
+        [tl.load(edge + channel * 9 + tap) for tap in tl.tuple(NINE)],
+        load_norm(norms, norm_start + channel),
+    )
+    sums = [tl.zeros([LANES], tl.float32) for _ in tl.tuple(NINE)]
     for start in range(0, rows, streams):
         row = start + stream
         valid, pointers = live & (row < rows), feature_grads + at(row, pitch, column)
@@ -170,7 +176,7 @@ def edge_gradients(
         feature = upsample(context + column, norm, row, valid, scale, sizes, pitch, (0, 1), GRID, False)
         downs = [blur_share(row // out_width % out_height + offset, out_height) for offset in (-1, 0, 1)]
         acrosses = [blur_share(row % out_width + offset, out_width) for offset in (-1, 0, 1)]
-        shares, new_sums = [downs[near // 3] * acrosses[near % 3] for near in NINE], []
+        shares, new_sums = [downs[near // 3] * acrosses[near % 3] for near in tl.tuple(NINE)], []
         for tap in tl.static_range(9):
             # What this pixel's feature receives through one tap: as its own edge, less its share in nine blurs.
             grad = window[18 - tap // 3 * 5 - tap % 3]
@@ -228,8 +234,11 @@ def spread_gradients(
     sizes = batch, out_height, out_width
     stream, column, live, channel, scale = scale_lanes(streams, pitch, each, sizes, SCALES, GRID, LANES)
     first, high, wide, _ = scale
-    weights, norm = [tl.load(spread + channel * 9 + tap) for tap in NINE], load_norm(norms, norm_start + channel)
-    sums = [tl.zeros([LANES], tl.float32) for _ in NINE]
+    weights, norm = (
+        [tl.load(spread + channel * 9 + tap) for tap in tl.tuple(NINE)],
+        load_norm(norms, norm_start + channel),
+    )
+    sums = [tl.zeros([LANES], tl.float32) for _ in tl.tuple(NINE)]
     betas, gammas = sums[0], sums[0]
     for start in range(0, rows, streams):
         row = start + stream
@@ -239,7 +248,7 @@ def spread_gradients(
         active = relu(normalize(value, norm))
         for tap in tl.static_range(9):
             grad += weights[tap] * window[8 - tap]
-        sums, grad = [sums[tap] + active * window[8 - tap] for tap in NINE], tl.where(active <= 0, 0.0, grad)
+        sums, grad = [sums[tap] + active * window[8 - tap] for tap in tl.tuple(NINE)], tl.where(active <= 0, 0.0, grad)
         betas, gammas = betas + grad, gammas + grad * (value - norm[0])
         tl.store(target + place, grad, valid)
     store_sums(partial, [betas, gammas * norm[3]] + sums, stream, 11, pitch, column, live)  # noqa: RUF005

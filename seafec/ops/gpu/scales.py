@@ -65,8 +65,12 @@ def side_weights(pixel, pixels, cells, size, CELLS: tl.constexpr, GRID: tl.const
     before, here, after = [source_of(pixel + offset, pixels, cells, size, GRID) for offset in (-1, 0, 1)]
     first, share = (before if EDGES else here).to(tl.int32), blur_share(pixel, pixels)
     left, right = tl.where(pixel > 0, share, 0.0), tl.where(pixel < pixels - 1, share, 0.0)
-    own = [hat(here, first + cell) for cell in CELLS]
-    return first, own, [own[c] * share + hat(before, first + c) * left + hat(after, first + c) * right for c in CELLS]
+    own = [hat(here, first + cell) for cell in tl.tuple(CELLS)]
+    return (
+        first,
+        own,
+        [own[c] * share + hat(before, first + c) * left + hat(after, first + c) * right for c in tl.tuple(CELLS)],
+    )
 
 
 @triton.jit

@@ -74,10 +74,12 @@ def load_neighbour(values, feature, channels, valid, TAPS: tl.constexpr):
 @triton.jit
 def gates_of(image_sums, eca, image, channel, channels, pixels, span, live, TAPS: tl.constexpr):
     sums = image_sums + at(image, 3 * len(TAPS) * channels, 0)
-    logits = [tl.zeros_like(channel).to(tl.float32) for _ in TAPS]
+    logits = [tl.zeros_like(channel).to(tl.float32) for _ in tl.tuple(TAPS)]
     for index in range(span):
         weight, first = tl.load(eca + index) / pixels, channel * len(TAPS) + index - span // 2
-        logits = [logits[tap] + weight * load_neighbour(sums, first + tap, channels, live, TAPS) for tap in TAPS]
+        logits = [
+            logits[tap] + weight * load_neighbour(sums, first + tap, channels, live, TAPS) for tap in tl.tuple(TAPS)
+        ]
     return [2 * tl.sigmoid(logit) for logit in logits]
 
 
@@ -88,13 +90,16 @@ def tap_moments(
 ):  # fmt: skip
     stream, channel, live = lanes(streams, channels, LANES)
     sizes, zero = (channels, height, width, stride, padding, dilation), tl.zeros([LANES], tl.float32)
-    weights, moments = [load_filter(filters, channel, tap, TAPS)[0] for tap in TAPS], [(zero, zero, zero) for _ in TAPS]
+    weights, moments = (
+        [load_filter(filters, channel, tap, TAPS)[0] for tap in tl.tuple(TAPS)],
+        [(zero, zero, zero) for _ in tl.tuple(TAPS)],
+    )
     for band_row in range(band_rows):
         row = stream % bands * band_rows + band_row
         valid = live & (row < out_height)
         for column in range(out_width):
             patch = load_patch(x, stream // bands, row, column, channel, valid, sizes, SIZE)
-            moments = [add_moment(moments[tap], dot(weights[tap], patch), valid) for tap in TAPS]
+            moments = [add_moment(moments[tap], dot(weights[tap], patch), valid) for tap in tl.tuple(TAPS)]
     for tap in tl.static_range(len(TAPS)):
         store_sums(partial, moments[tap], stream, 3, channels * len(TAPS), channel * len(TAPS) + tap, live)
 
@@ -108,8 +113,8 @@ def feature_sums(
     stream, channel, live = lanes(streams, channels, LANES)
     sizes, leak = (channels, height, width, stride, padding, dilation), tl.load(slope) + kept
     taps, features = (
-        [load_filter(filters, channel, tap, TAPS) for tap in TAPS],
-        [tl.zeros([LANES], tl.float32) for _ in TAPS],
+        [load_filter(filters, channel, tap, TAPS) for tap in tl.tuple(TAPS)],
+        [tl.zeros([LANES], tl.float32) for _ in tl.tuple(TAPS)],
     )
     by_beta, by_gamma = features, features
     for band_row in range(band_rows):
@@ -117,12 +122,12 @@ def feature_sums(
         valid = live & (row < out_height)
         for column in range(out_width):
             patch = load_patch(x, stream // bands, row, column, channel, valid, sizes, SIZE)
-            raw = [dot(taps[tap][0], patch) for tap in TAPS]
-            normed = [normalize(raw[tap], taps[tap][1]) for tap in TAPS]
+            raw = [dot(taps[tap][0], patch) for tap in tl.tuple(TAPS)]
+            normed = [normalize(raw[tap], taps[tap][1]) for tap in tl.tuple(TAPS)]
             slopes = [tl.where(valid, tl.where(value > 0, 1.0, leak), 0.0) for value in normed]
-            features = [features[tap] + slopes[tap] * normed[tap] for tap in TAPS]
-            by_beta = [by_beta[tap] + slopes[tap] for tap in TAPS]
-            by_gamma = [by_gamma[tap] + slopes[tap] * (raw[tap] - taps[tap][1][0]) for tap in TAPS]
+            features = [features[tap] + slopes[tap] * normed[tap] for tap in tl.tuple(TAPS)]
+            by_beta = [by_beta[tap] + slopes[tap] for tap in tl.tuple(TAPS)]
+            by_gamma = [by_gamma[tap] + slopes[tap] * (raw[tap] - taps[tap][1][0]) for tap in tl.tuple(TAPS)]
     store_sums(partial, features + by_beta + by_gamma, stream, 3 * len(TAPS), channels, channel, live)
 
 
@@ -137,8 +142,8 @@ def fill_columns(
     image, band = (first_stream + stream) // bands, (first_stream + stream) % bands
     sizes, leak = (channels, height, width, stride, padding, dilation), tl.load(slope) + kept
     gates = gates_of(image_sums, eca, image, channel, channels, out_height * out_width, span, live, TAPS)
-    taps = [load_filter(filters, channel, tap, TAPS) for tap in TAPS]
-    logit_weights = [tl.load(attend + channel * len(TAPS) + tap) for tap in TAPS]
+    taps = [load_filter(filters, channel, tap, TAPS) for tap in tl.tuple(TAPS)]
+    logit_weights = [tl.load(attend + channel * len(TAPS) + tap) for tap in tl.tuple(TAPS)]
     place = channel // grouped * grouped * len(TAPS) + channel % grouped
     for band_row in range(band_rows):
         row = band * band_rows + band_row
@@ -196,18 +201,18 @@ def tap_gradients(
     COUNT: tl.constexpr = len(TAPS)
     stream, channel, live = lanes(streams, channels, LANES)
     stream += first_stream
-    image, zeros = stream // bands, [tl.zeros([LANES], tl.float32) for _ in TAPS]
+    image, zeros = stream // bands, [tl.zeros([LANES], tl.float32) for _ in tl.tuple(TAPS)]
     sizes, leak = (channels, height, width, stride, padding, dilation), tl.load(slope) + kept
     rows = COUNT * COUNT + 4 * COUNT + 2
     if columns is not None:
         gates = gates_of(image_sums, eca, image, channel, channels, out_height * out_width, span, live, TAPS)
-        logit_weights = [tl.load(attend + channel * COUNT + tap) for tap in TAPS]
+        logit_weights = [tl.load(attend + channel * COUNT + tap) for tap in tl.tuple(TAPS)]
         place = channel // grouped * grouped * COUNT + channel % grouped
     else:
-        incoming = [tl.load(mean_grads + at(image, channels * COUNT, channel * COUNT + tap)) for tap in TAPS]
-        offsets = [tl.load(norm_grads + (2 * channels + channel) * COUNT + tap) for tap in TAPS]
-        slopes = [tl.load(norm_grads + (3 * channels + channel) * COUNT + tap) for tap in TAPS]
-    filter_grads, slope_grad = [zeros for _ in TAPS], zeros[0]
+        incoming = [tl.load(mean_grads + at(image, channels * COUNT, channel * COUNT + tap)) for tap in tl.tuple(TAPS)]
+        offsets = [tl.load(norm_grads + (2 * channels + channel) * COUNT + tap) for tap in tl.tuple(TAPS)]
+        slopes = [tl.load(norm_grads + (3 * channels + channel) * COUNT + tap) for tap in tl.tuple(TAPS)]
+    filter_grads, slope_grad = [zeros for _ in tl.tuple(TAPS)], zeros[0]
     gate_grads, beta_grads, gamma_grads, attend_grads = zeros, zeros, zeros, zeros
 
     for band_row in range(band_rows):
@@ -219,7 +224,7 @@ def tap_gradients(
                 patch = load_patch(x, image, row, column, channel, valid, sizes, SIZE)
                 if columns is not None:
                     pointers = columns + at((line - first_line) * out_width + column, channels * COUNT, place)
-                    incoming = [load(pointers + tap * grouped, valid) for tap in TAPS]
+                    incoming = [load(pointers + tap * grouped, valid) for tap in tl.tuple(TAPS)]
                     attention = attention_of(average(patch), logit_weights)
                 log_grads = zeros
                 for tap in tl.static_range(COUNT):
@@ -244,19 +249,19 @@ def tap_gradients(
                         else:
                             grad -= offsets[tap] + slopes[tap] * centred
                         grad = tl.where(valid, grad * norm[1], 0.0)
-                        own = [filter_grads[tap][source] + grad * patch[source] for source in TAPS]
-                        filter_grads = [own if other == tap else filter_grads[other] for other in TAPS]
-                        grads = [grads[source] + grad * weights[source] for source in TAPS]
+                        own = [filter_grads[tap][source] + grad * patch[source] for source in tl.tuple(TAPS)]
+                        filter_grads = [own if other == tap else filter_grads[other] for other in tl.tuple(TAPS)]
+                        grads = [grads[source] + grad * weights[source] for source in tl.tuple(TAPS)]
                 if columns is not None:
                     common, mean = average(log_grads), average(patch)
-                    logit_grads = [log_grads[tap] - attention[tap] * common for tap in TAPS]
-                    gate_grads = [gate_grads[tap] + log_grads[tap] for tap in TAPS]
-                    attend_grads = [attend_grads[tap] + logit_grads[tap] * mean for tap in TAPS]
+                    logit_grads = [log_grads[tap] - attention[tap] * common for tap in tl.tuple(TAPS)]
+                    gate_grads = [gate_grads[tap] + log_grads[tap] for tap in tl.tuple(TAPS)]
+                    attend_grads = [attend_grads[tap] + logit_grads[tap] * mean for tap in tl.tuple(TAPS)]
                     mean_grad = dot(logit_grads, logit_weights) * (1 / COUNT)
                     grads = [value + mean_grad for value in grads]
                 finished = tl.where(column + phases < out_width, hop, SIZE)
                 store_strips(strips, grads, line, column, channel, valid, finished, sizes, SIZE)
-                grads = [shifted(grads, tap, hop, SIZE) for tap in TAPS]
+                grads = [shifted(grads, tap, hop, SIZE) for tap in tl.tuple(TAPS)]
 
     pointers, sums = partial + at(stream, rows * channels, channel), filter_grads
     if columns is None:
@@ -264,7 +269,12 @@ def tap_gradients(
     else:
         tl.store(pointers, slope_grad, live)
         tl.store(pointers + channels, average(gate_grads) * COUNT, live)
-        sums += [attend_grads, [gate_grads[tap] * (1 - gates[tap] / 2) for tap in TAPS], beta_grads, gamma_grads]
+        sums += [
+            attend_grads,
+            [gate_grads[tap] * (1 - gates[tap] / 2) for tap in tl.tuple(TAPS)],
+            beta_grads,
+            gamma_grads,
+        ]
     pointers += 2 * channels
     for _group in range(len(sums)):  # unrolled, these stores would double the time to compile
         for tap in tl.static_range(COUNT):
