@@ -65,30 +65,26 @@ class MaskFolderDataset(BaseSegDataset):
         super().__init__(pipeline=copy.deepcopy(list(pipeline)), lazy_init=True, **kwargs)
         self.patches, self.imagery = Patches(**patches) if patches else None, Imagery(**imagery or {})
         self._take_over_loaders()
-        where = self.data_prefix["img_path"], self.data_prefix["seg_map_path"], self.ann_file
-        found, self.pairs = _find_pairs(*where, part, classes, against_rest=against_rest, snap=snap, polygons=polygons)
-        print_log(f"{where[0]}: {found}", "current", logging.INFO)
-        for photo in found.kinds:
-            try:
-                self.imagery.read(photo)
-            except ValueError as error:
-                advice = "" if imagery else " `python -m seafec.integrations.mmseg train` fits the model to any bands."
-                raise MaskError(f"{error}{advice}") from error
-        self.legend = found.legend
+        images, masks = self.data_prefix["img_path"], self.data_prefix["seg_map_path"]
+        found = read_masks(images, masks, classes, against_rest=against_rest, snap=snap, polygons=polygons)
+        if classes is None:
+            raise MaskError(f"Name the classes, the background first, as in {found.entries}. {images} has {found}")
+        self.found, self.legend, self.pairs = found, found.legend, self._own_pairs(found, part, Path(images).is_file())
         self._metainfo.update(classes=self.legend.names, palette=[list(colour) for colour in self.legend.colours])
         self._metainfo.update(imagery=asdict(self.imagery))
         self._metainfo.setdefault("resolution", found.resolution)
         if not lazy:
             self.full_init()
 
-    @staticmethod
-    def pairs_in(config: Mapping[str, Any]) -> Sequence[Pair]:
-        """The files that a dataset with this config reads."""
-        prefix = config.get("data_prefix", {})
-        paths = prefix.get("img_path", ""), prefix.get("seg_map_path", ""), config.get("ann_file") or ""
-        images, masks, listing = (str(Path(config.get("data_root") or "", path)) for path in paths)
-        options = {name: config[name] for name in ("against_rest", "snap", "polygons") if name in config}
-        return _find_pairs(images, masks, listing, config.get("part"), config.get("classes"), **options)[1]
+    def _own_pairs(self, found: MaskSet, part: str | None, mosaic: bool) -> Sequence[Pair]:
+        if self.ann_file and not Path(self.ann_file).is_dir():  # MMEngine turns no ann_file into data_root
+            return listed_pairs(found.pairs, found.images, self.ann_file)
+        if part not in (Split._fields if mosaic else [None]):
+            raise MaskError(f"A mosaic, and nothing else, needs part='train', 'val' or 'test'. This has {part=}.")
+        if part is None:
+            return found.pairs
+        parts = split(len(found.pairs), 0, groups=[pair.photo.parent for pair in found.pairs])
+        return [found.pairs[index] for index in getattr(parts, part)]
 
     def _take_over_loaders(self) -> None:
         """In the built pipeline, where neither the spelling of a step nor what wraps it matters."""
@@ -130,6 +126,13 @@ class MaskFolderDataset(BaseSegDataset):
         results["seg_fields"] = [*results["seg_fields"], "gt_seg_map"]
 
     def load_data_list(self) -> list[dict]:
+        print_log(f"{self.data_prefix['img_path']}: {self.found}", "current", logging.INFO)
+        try:
+            for photo in self.found.kinds:
+                self.imagery.read(photo)
+        except ValueError as error:
+            advice = " `python -m seafec.integrations.mmseg train` fits the model to any bands."
+            raise MaskError(f"{error}{advice * (self.imagery == Imagery())}") from error
         # A loader that is hidden from us, inside a function, must fail for want of a path and not read raw colours.
         mask_key = "seg_map_path" if self.loads_masks else "mask_path_for_LoadAnnotations_in_this_pipeline"
         items = [
@@ -150,22 +153,6 @@ class MaskFolderDataset(BaseSegDataset):
             )
         print_log(f"{len(items)} patches from {len(self.pairs)} photos", "current", logging.INFO)
         return items
-
-
-def _find_pairs(
-    images: str, masks: str, listing: str, part: str | None, classes: Sequence[str] | None, **options: Any
-) -> tuple[MaskSet, Sequence[Pair]]:
-    found = read_masks(images, masks, classes, **options)
-    if classes is None:
-        raise MaskError(f"Name the classes, the background first, as in classes={found.entries}. {images} has {found}")
-    if listing and not Path(listing).is_dir():  # MMEngine turns no ann_file into data_root
-        return found, listed_pairs(found.pairs, found.images, listing)
-    if part not in (Split._fields if Path(images).is_file() else [None]):
-        raise MaskError(f"A mosaic, and nothing else, needs part='train', 'val' or 'test'. {images} has part={part!r}.")
-    if part is None:
-        return found, found.pairs
-    parts = split(len(found.pairs), 0, groups=[pair.photo.parent for pair in found.pairs])
-    return found, [found.pairs[index] for index in getattr(parts, part)]
 
 
 def _steps_in(item: Any, seen: set[int]) -> Iterator[Any]:

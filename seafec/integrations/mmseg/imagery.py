@@ -9,12 +9,11 @@ import torch
 from mmengine.config import Config
 from mmengine.runner import CheckpointLoader, find_latest_checkpoint
 from mmseg.models import SegDataPreProcessor
-from mmseg.registry import MODELS
+from mmseg.registry import DATASETS, MODELS
 from torch import Tensor, nn
 
 from seafec.data.bands import RGB
 from seafec.data.imagery import Imagery
-from seafec.integrations.mmseg.dataset import MaskFolderDataset
 
 
 @MODELS.register_module()
@@ -57,7 +56,8 @@ def find_imagery(config: Config) -> Imagery | None:
         return stored
     if not (training := _datasets(config, "train")):
         return None
-    return Imagery.measure([pair.photo for dataset in training for pair in MaskFolderDataset.pairs_in(dataset)])
+    unread = [DATASETS.build({**item, "pipeline": [], "patches": None, "lazy_init": True}) for item in training]
+    return Imagery.measure([pair.photo for dataset in unread for pair in dataset.pairs])
 
 
 def set_imagery(config: Config, imagery: Imagery) -> None:
