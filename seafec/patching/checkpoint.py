@@ -53,7 +53,9 @@ def load(model: nn.Module, path: str | os.PathLike[str]) -> nn.Module:
                 registry.finish(host)
             for name, layer in layers.items():
                 layer.apply_norm_settings(recipe[name]["norms"])
-            host.load_state_dict(tensors, assign=any(parameter.is_meta for parameter in host.parameters()))
+            state = host.state_dict()  # with the modules' versions, without which torchvision's MNASNet refuses it
+            state.update(tensors)
+            host.load_state_dict(state, assign=any(parameter.is_meta for parameter in host.parameters()))
     except (ValueError, KeyError, TypeError, AttributeError) as error:  # the last three: a recipe that was edited
         cause = error if isinstance(error, ValueError) else repr(error)
         raise ValueError(f"{path} does not fit this {type(host).__name__}: {cause}") from error

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 import pytest
 import torch
+import torchvision
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import nn
@@ -205,3 +206,11 @@ def test_other_files_are_named(path):
 def test_a_loose_load_of_another_structure_raises(source, target, message):
     with pytest.raises(RuntimeError, match=message):
         target().load_state_dict(source().state_dict(), strict=False)
+
+
+def test_a_host_that_checks_the_version_of_its_state_dict(tmp_path):
+    model = torchvision.models.mnasnet0_5()
+    seafec.patch(model)
+    seafec.save(model, tmp_path / "m.safetensors")
+    restored = seafec.load(torchvision.models.mnasnet0_5(), tmp_path / "m.safetensors")
+    torch.testing.assert_close(restored.state_dict(), model.state_dict(), atol=0, rtol=0)
