@@ -130,14 +130,14 @@ def classify_files(model_path: Path, places: Sequence[Path], top: int, out: Path
                 cells = [""] * 2 * top
                 if x is not None:
                     best = next(answers).topk(top)
-                    cells[::2] = [_text(info.classes[index]) for index in best.indices]
+                    cells[::2] = [spreadsheet_text(info.classes[index]) for index in best.indices]
                     cells[1::2] = [f"{probability:.6f}" for probability in best.values]
-                rows.append([_text(str(path)), *cells])
+                rows.append([spreadsheet_text(str(path)), *cells])
     with out.open("w", encoding="utf-8", errors="surrogateescape") if out else nullcontext(sys.stdout) as file:
         csv.writer(file, lineterminator="\n").writerows(rows)
     return faults
 
 
-def _text(name: str) -> str:
+def spreadsheet_text(name: str) -> str:
     """A spreadsheet would run some names as formulas."""
     return f"'{name}" if name.lstrip().startswith(("=", "+", "-", "@")) else name

@@ -122,7 +122,7 @@ def reference_cases(model: nn.Module, example: Tensor) -> list[Case]:
             try:
                 cases.append((x, list(model(x))))
                 break
-            except (RuntimeError, ValueError, AssertionError):
+            except Exception:  # models refuse a size in any way that they like
                 continue
     return cases
 

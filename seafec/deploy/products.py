@@ -9,6 +9,7 @@ from xml.etree import ElementTree
 import numpy as np
 
 from seafec.data.raster import Raster
+from seafec.deploy.classify import spreadsheet_text
 from seafec.deploy.info import NODATA, SegmenterInfo
 from seafec.extras import needs
 
@@ -69,8 +70,7 @@ def write_cover(path: Path, counts: list[int], scene: Raster, info: SegmenterInf
         writer = csv.writer(file)
         writer.writerow(["value", "class", "pixels", "percent", "square_metres"])
         for value, (name, pixels) in enumerate(zip(info.classes, counts, strict=True)):
-            # A spreadsheet would run such a name as a formula.
-            text = f"'{name}" if name.lstrip().startswith(("=", "+", "-", "@")) else name
+            text = spreadsheet_text(name)
             share = 100 * pixels / max(total, 1)
             writer.writerow([value, text, pixels, f"{share:.4f}", f"{area * pixels:.4f}" if area else ""])
             lines.append(f"  {name:<{width}} {share:6.2f}%" + (f" {area * pixels:20,.2f} m2" if area else ""))

@@ -2,6 +2,7 @@
 
 import copy
 from contextlib import suppress
+from itertools import product
 from typing import Any
 
 import torch
@@ -37,15 +38,9 @@ def choose_convs(model: nn.Module, convs: dict[str, Any], taken: list[Any], exam
                 inner = {name.partition(".")[2]: conv for name, conv in convs.items()}
                 return choose_convs(model.get_submodule(children.pop()), inner, taken, None)
         raise
-    merged = tuple(
-        f"{name}."
-        for name, block in model.named_modules()
-        if name and any(callable(getattr(block, method, None)) for method in MERGERS)
-        if any(isinstance(part, nn.BatchNorm2d | nn.SyncBatchNorm) for part in block.modules())  # not merged yet
-    )
     costs = {name: _added_work(convs[name], pixels) for name, pixels in trace.pixels.items()}
     on_maps = [name for name in costs if name in added and name not in trace.passed_over and trace.pixels[name][0] > 4]
-    free = [name for name in on_maps if not name.startswith(merged)]
+    free = [name for name in on_maps if name not in trace.read]
     if not on_maps:
         raise ValueError(f"it reads its convs' weights, or uses them on single pixels or as its head. {_ADD_A_BLOCK}")
     if not free:
@@ -93,11 +88,11 @@ def _added_work(conv: nn.Conv2d, calls: list[int]) -> int:
 
 
 class _Trace:
-    """Runs a copy of the model, and notes each conv's output sizes. Passes over the head and any weight read."""
+    """Runs a copy of the model, and merges its blocks. Notes the convs' output sizes, and whose weights were read."""
 
     def __init__(self, model: nn.Module, convs: dict[str, Any], inputs: tuple[Any, ...]) -> None:
         self.pixels: dict[str, list[int]] = {}
-        self.passed_over: set[str] = set()
+        self.read: set[str] = set()
         self.work, self.last = 0, ""
         model = copy.deepcopy(model).eval()  # a forward pass may fill caches
         for module in model.modules():
@@ -106,10 +101,17 @@ class _Trace:
         for name in convs:
             parent, _, child = name.rpartition(".")
             if not isinstance(conv := model.get_submodule(name), _Watched):
-                model.get_submodule(parent)._modules[child] = _Watched(conv, name, self)
+                model.get_submodule(parent)._modules[child] = _Watched(conv, name, self).eval()
         with torch.no_grad():
             model(*inputs)
-        self.passed_over.add(self.last)
+            self.passed_over = self.read | {self.last}
+            for block, method in product(list(model.modules())[1:], MERGERS):
+                if hasattr(type(block), method):
+                    with suppress(Exception):  # it has merged already, or the name means something else
+                        getattr(block, method)()
+
+    def __deepcopy__(self, memo: Any) -> "_Trace":  # torch's own fusion reads a copy of the conv
+        return self
 
     def _count(self, module: nn.Module, inputs: tuple[Tensor, ...], y: Tensor) -> None:
         self.work, self.last = self.work + _stock_work(module, inputs[0], y), ""
@@ -128,7 +130,7 @@ class _Watched(nn.Module):
 
     def __getattr__(self, name: str) -> Any:
         if name == "weight":
-            self.trace.passed_over.add(self.place)
+            self.trace.read.add(self.place)
         return self._modules["conv"] if name == "conv" else getattr(self._modules["conv"], name)
 
 

@@ -68,6 +68,7 @@ def test_msea_net_at_sizes_that_need_padding(tmp_path):
 @pytest.mark.parametrize(
     ("model", "shape"),
     [
+        (Function(lambda x: x * [2][x.shape[2] - 16]), ["batch", 3, 16, 16]),
         (nn.PixelUnshuffle(8), ["batch", 3, "height", "width"]),
         (nn.Sequential(nn.Flatten(), nn.Linear(3 * 16 * 16, 2)), ["batch", 3, 16, 16]),
     ],

@@ -124,6 +124,18 @@ def test_blocks_that_merge_for_deployment_are_refused_until_they_have():
     assert len(seafec.patch(timm.utils.reparameterize_model(model))) > 0
 
 
+@pytest.mark.parametrize(("name", "method"), [("lcnetv2_small", "reparameterize"), ("efficientvim_m1", "fuse")])
+def test_blocks_still_merge_around_the_layers(name, method):
+    model, x = timm.create_model(name).eval(), torch.randn(1, 3, 128, 128)
+    seafec.patch(model)
+    with seafec.backend("reference"):
+        before = model(x)
+        for block in list(model.modules()):
+            if hasattr(type(block), method):
+                getattr(block, method)()
+        assert error(model(x), before.double()) < 1e-4
+
+
 def test_a_model_with_other_arguments_needs_an_example():
     class Scaled(nn.Sequential):
         def forward(self, x, factor):
