@@ -30,7 +30,7 @@ def minus_blur(x: Tensor, training: bool) -> Tensor:
     channels = int(x.shape[1])
     box = _box(x, channels, 3, 1 / 16)  # exact in any precision, and no sum overflows
     sums, shares = F.conv2d(x, box, padding=1, groups=channels), F.conv2d(ones_like(x[:1, :1]), box[:1], padding=1)
-    return x.addcdiv(sums, -shares)
+    return x - sums / shares if is_traced(x) else x.addcdiv(sums, -shares)  # one pass, which OpenVINO cannot convert
 
 
 def _may_pad_pools(x: Tensor, training: bool) -> bool:

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import seafec
-from benchmarks.suite.layers import inputs_kept
+from benchmarks.suite.layers import inputs_saved
 from seafec import MEFE, SCARF, SEAFEC
 from seafec.ops.describe import describe
 from tests.parity import error
@@ -71,6 +71,6 @@ def test_unknown_backend():
 
 @pytest.mark.parametrize("norm", [True, False])
 @pytest.mark.parametrize(("backend", "limit"), [("numba", 6), ("reference", 10)])
-def test_bytes_kept_for_the_backward_pass(norm, backend, limit):
+def test_bytes_saved_for_the_backward_pass(norm, backend, limit):
     with seafec.backend(backend):
-        assert 1 <= inputs_kept(SEAFEC(64, 64, norm=norm), torch.randn(2, 64, 56, 56, requires_grad=True)) <= limit
+        assert 1 <= inputs_saved(SEAFEC(64, 64, norm=norm), torch.randn(2, 64, 56, 56, requires_grad=True)) <= limit
