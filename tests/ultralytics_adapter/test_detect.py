@@ -65,7 +65,7 @@ def test_the_defaults_are_the_papers_recipe():
 def test_new_parameters_get_their_own_rates(data, tmp_path):
     flags = Namespace(new_lr_mult=10, new_decay_mult=0)
     trainer = trainer_class(flags)(overrides=settings(data, tmp_path, model="m.yaml", deterministic=False))
-    model = YOLO(write_yaml("m.yaml", ours())).model
+    model = YOLO(write_yaml("m.yaml", ours(weights="keep"))).model
     groups = trainer.build_optimizer(model, "SGD", lr=0.01, decay=0.5).param_groups
     rates = {parameter: (group["lr"], group["weight_decay"]) for group in groups for parameter in group["params"]}
     assert {rates[model.get_parameter(name)] for name in seafec.added_parameters(model)} == {(0.1, 0)}
