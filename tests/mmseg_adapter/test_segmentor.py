@@ -21,7 +21,7 @@ PATCHES = [
     {"targets": "bottlenecks", "layer": "scarf"},
     {"targets": ["backbone.layer1.*.conv2", "decode_head.bottleneck.conv", "decode_head.conv_seg"]},
 ]
-FRESH = [{"targets": ["aspp", "bottlenecks"], "weights": "reset", "layer": x} for x in ("seafec", "scarf", "mefe")]
+RESET = [{"targets": ["aspp", "bottlenecks"], "weights": "reset", "layer": x} for x in ("seafec", "scarf", "mefe")]
 
 
 def build(config, seed=0):
@@ -99,14 +99,14 @@ def test_a_whole_stock_checkpoint_keeps_its_predictions(tmp_path, patch):
     assert_close(build(config)(IMAGE), stock(IMAGE), rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("patch", FRESH)
+@pytest.mark.parametrize("patch", RESET)
 def test_fresh_layers_survive_init_cfg_and_a_stock_checkpoint(patch):
     model = MODELS.build(tiny.deeplab(**patch))
-    fresh = {name: copy.deepcopy(model.get_submodule(name).state_dict()) for name in layers(model)}
+    reset = {name: copy.deepcopy(model.get_submodule(name).state_dict()) for name in layers(model)}
     model.init_weights()
     model.load_state_dict(build(tiny.deeplab()).state_dict())
-    assert len(fresh) == 5
-    assert_close({name: model.get_submodule(name).state_dict() for name in fresh}, fresh)
+    assert len(reset) == 5
+    assert_close({name: model.get_submodule(name).state_dict() for name in reset}, reset)
 
 
 @pytest.mark.parametrize("other", [{"targets": "aspp"}, {"targets": "bottlenecks", "weights": "reset"}])
@@ -124,7 +124,7 @@ def test_our_checkpoint_is_not_dropped_as_a_pretrained_backbone(tmp_path):
         build(config)
 
 
-@pytest.mark.parametrize("patch", [*PATCHES[:2], *FRESH])
+@pytest.mark.parametrize("patch", [*PATCHES[:2], *RESET])
 def test_host_rewrites_keep_the_predictions(patch):
     model = trained(build(tiny.deeplab(**patch)))
     expected = model(IMAGE)
@@ -134,7 +134,7 @@ def test_host_rewrites_keep_the_predictions(patch):
         assert_close(rewritten.eval()(IMAGE), expected, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("patch", [PATCHES[0], *FRESH])
+@pytest.mark.parametrize("patch", [PATCHES[0], *RESET])
 def test_every_parameter_is_used_as_ddp_needs(patch):
     model = build(tiny.deeplab(**patch)).train()
     model(IMAGE).sum().backward()
