@@ -46,11 +46,15 @@ class _Moments(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, filters: Tensor, sampling: list[Any]) -> Tensor:
         z = F.conv2d(x.contiguous(), filters, None, *sampling, x.shape[1])  # type: ignore[call-overload]
-        deviation, mean = torch.std_mean(z, (0, 2, 3), correction=0)  # a variance could overflow float16
-        moments = torch.stack([mean, deviation]).to(_wide(z))
-        moments[1].square_()
+        ctx.sampling, ctx.dtype, ctx.count = sampling, z.dtype, z.numel() // z.shape[1]
+        if z.is_cpu:  # where std_mean takes twenty times as long
+            z = z.to(_wide(z))
+            mean = z.mean((0, 2, 3))
+            moments = torch.stack([mean, z.sub_(mean[:, None, None]).square_().mean((0, 2, 3))])
+        else:
+            deviation, mean = torch.std_mean(z, (0, 2, 3), correction=0)  # a variance could overflow float16
+            moments = torch.stack([mean.to(_wide(z)), deviation.to(_wide(z)).square()])
         ctx.save_for_backward(x, filters, moments)
-        ctx.sampling, ctx.dtype, ctx.count = sampling, z.dtype, z.numel() // len(mean)
         return moments
 
     @staticmethod

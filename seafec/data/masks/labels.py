@@ -71,8 +71,10 @@ def _has_16_bit_channels(image: Image.Image) -> bool:
 
 
 def _encode(pixels: np.ndarray) -> np.ndarray:
-    red, green, blue = (pixels[..., band].astype(np.int32) for band in range(3))
-    return np.where((red == green) & (green == blue), red, COLOUR | red << 16 | green << 8 | blue)
+    """The labels of RGBA bytes, each pixel read as one word."""
+    colours = (np.ascontiguousarray(pixels, np.uint8).view(">u4")[..., 0] >> 8).view(np.int32)
+    blue = colours & 255
+    return np.where(colours == blue * 0x010101, blue, colours | COLOUR)
 
 
 def rgb(label: int) -> Rgb:
@@ -102,9 +104,9 @@ def parse(spec: LabelSpec) -> list[int]:
         elif word.isdecimal() and int(word) < 1 << 16:
             labels.append(int(word))
         elif re.fullmatch(r"#[0-9a-f]{6}", word):
-            labels.append(int(_encode(np.array(list(bytes.fromhex(word[1:]))))))
+            labels.append(int(_encode(np.array([*bytes.fromhex(word[1:]), 255]))))
         elif re.fullmatch(r"\d+,\d+,\d+", word) and max(bands := [int(band) for band in word.split(",")]) < 256:
-            labels.append(int(_encode(np.array(bands))))
+            labels.append(int(_encode(np.array([*bands, 255]))))
         else:
             raise MaskError(
                 f"{spec!r} is not a label. Give a value (2), a colour (255,0,0 or #ff0000) or 'transparent', "
