@@ -1,6 +1,7 @@
 """Keep the processes that torchrun starts in step."""
 
 import atexit
+import gc
 import os
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -25,13 +26,13 @@ def join_processes(device: str) -> None:
         if device != "cpu":
             torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
         dist.init_process_group("gloo" if device == "cpu" else "nccl")
-        atexit.register(dist.destroy_process_group)
+        atexit.register(_leave)
 
 
-def wait_for_all() -> None:
-    """A process that exits straight after a broadcast can abort, while gloo's thread still holds the tensors."""
-    if world_size() > 1:
-        dist.barrier()
+def _leave() -> None:
+    dist.destroy_process_group()
+    # Finished runners hold the group in reference cycles. Its threads abort the process if they outlive Python.
+    gc.collect()
 
 
 def decided_by_main(decide: Callable[[], T]) -> T:

@@ -19,7 +19,7 @@ from torch import nn
 
 from common.compare import BASELINES, baseline_of
 from common.cost import ms_per_image, timed_run
-from common.processes import decided_by_main, is_main, join_processes, wait_for_all
+from common.processes import decided_by_main, is_main, join_processes
 from common.report import report
 from common.settings import differences, settings_of
 from common.variants import CONTROL
@@ -87,7 +87,6 @@ def sweep(
                         _record(run, {"epochs": epochs, **columns, **times}, settings)
             finally:
                 lock.release()
-    wait_for_all()
     if is_main():
         with _table_lock(args.out):
             rows = _finished_rows(args.out, settings)
