@@ -27,8 +27,7 @@ def branches(layer: Any) -> tuple[Any, Any]:
 def describe(layer: Any, x: Tensor) -> tuple[Spec, list[Tensor], list[Tensor], list[Any]]:
     """The layer's spec, its parameters and buffers in the op's order, and its norms."""
     (scarf, mefe), (slots, every_norm) = branches(layer), _slots(layer)
-    # DataParallel and FSDP put plain attributes in the parameters' place.
-    parameters = [part._parameters[name] if name in part._parameters else getattr(part, name) for part, name in slots]
+    parameters = parameters_at(slots)
     buffers = _running(every_norm) + ([layer._buffers["start_logit"]] if "scarf" in layer._modules else [])
 
     span = 0 if scarf is None else scarf._modules["eca"].kernel_size[0]
@@ -45,6 +44,11 @@ def describe(layer: Any, x: Tensor) -> tuple[Spec, list[Tensor], list[Tensor], l
         batched = tuple([bool(norms.has_batch_statistics(entries[i], counts[i])) for i in range(len(entries))])
         spec = Spec(*structure, spec.dtype, eps, batched)
     return spec, parameters, buffers, every_norm
+
+
+def parameters_at(slots: list[tuple[Any, str]]) -> list[Tensor]:
+    """Each module's parameter of that name. DataParallel and FSDP put plain attributes in the parameters' place."""
+    return [part._parameters[name] if name in part._parameters else getattr(part, name) for part, name in slots]
 
 
 def as_described(layer: Any, spec: Spec, parameters: Sequence[Tensor]) -> Any:

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from seafec.ops import resample
 from seafec.ops.describe import branches
-from seafec.ops.folding import folded
+from seafec.ops.folding import fold_norm, folded
 from seafec.ops.torch_private import untraced
 from seafec.ops.unmodified import why_modified
 
@@ -120,8 +120,7 @@ def _mefe_term(layer: Any, x: Tensor, weight: float) -> Term:
 
 
 def _fold(conv: Any, norm: Any, channels: int) -> tuple[Tensor, Tensor]:
-    gain = norm.weight / (norm.running_var + norm.eps).sqrt()
-    weight, bias = conv.weight * gain[:, None, None, None], norm.bias - norm.running_mean * gain
+    weight, bias = fold_norm(conv.weight, norm)
     return _padded(weight, channels), _padded(bias, channels)
 
 

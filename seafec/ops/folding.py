@@ -15,10 +15,17 @@ def folded(scarf: Any, mean: Tensor | None = None, variance: Tensor | None = Non
     weight, norm = scarf.expand.weight, scarf.norm
     if norm is None:
         return taps.plus_identity(weight, scarf.geometry.kernel_size), scarf.expand.bias, scarf.act.weight + 1
+    return *fold_norm(weight, norm, mean, variance), scarf.act.weight
+
+
+def fold_norm(
+    weight: Tensor, norm: Any, mean: Tensor | None = None, variance: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """The weight and bias of one conv that does the work of a conv and its norm."""
     mean, variance = (norm.running_mean.clone(), norm.running_var) if mean is None else (mean, variance)
     gain = norm.weight / (variance + norm.eps).sqrt()
     filters, shifts = weight.flatten(1) * gain[:, None], norm.bias - mean * gain
-    return filters.view(weight.shape).type_as(weight), shifts.type_as(weight), scarf.act.weight
+    return filters.view(weight.shape).type_as(weight), shifts.type_as(weight)
 
 
 def batch_statistics(scarf: Any, x: Tensor, slices: int) -> tuple[Tensor, ...]:

@@ -109,17 +109,14 @@ def _backward_op(saved: list[Tensor], upstream: Tensor, *call: Any) -> list[Tens
 def _fake(x: Tensor, parameters: list[Tensor], buffers: list[Tensor], backend: str, last: bool, *fields: Any) -> Any:
     spec, entry, tensors = Spec.unflatten(*fields), _entry(backend), parameters + buffers
     y = _empty_map((x.shape[0], spec.outputs, *map(spec.geometry.output_size, x.shape[2:])), spec.dtype, x, last)
-    statistics = x.new_empty(2 * sum(spec.norm_widths()), dtype=entry.weights_dtype(tensors))
+    statistics = x.new_empty(2 * sum(spec.norm_widths()), dtype=torch.float32)
     return [y, statistics, *entry.empty_saved(spec, x, tensors)]
 
 
 def _fake_backward(saved: list[Tensor], upstream: Tensor, *call: Any) -> list[Tensor]:
-    x, parameters, buffers, backend, last, *_ = call
-    size, dtype = (
-        sum(parameter.numel() for parameter in parameters),
-        _entry(backend).weights_dtype(parameters + buffers),
-    )
-    return [_empty_map(x.shape, x.dtype, x, last), x.new_empty(size, dtype=dtype)]
+    x, parameters, _, _, last, *_ = call
+    size = sum(parameter.numel() for parameter in parameters)
+    return [_empty_map(x.shape, x.dtype, x, last), x.new_empty(size, dtype=torch.float32)]
 
 
 def _empty_map(shape: Any, dtype: torch.dtype, like: Tensor, channels_last: bool) -> Tensor:

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from seafec.ops import lean
+from seafec.ops.describe import parameters_at
 from seafec.ops.dispatch import KernelError, choose, compute_dtype, give_up, load
 from seafec.ops.msea import depthwise, norm_act, plain_pointwise, pointwise
 
@@ -109,8 +110,8 @@ def _describe(block: Any) -> tuple[list[Tensor], tuple[tuple[float, float], ...]
     attend, se = list(children["spa"].attend._modules.values()), list(children["se"]._modules.values())
     biased = [*norms, attend[0], *attend[2:], children["spa"].project, se[1], se[3]]
     slots = [(part, "weight") for part in (*convs, *biased)] + [(part, "bias") for part in biased]
-    tensors = [part._parameters[name] if name in part._parameters else getattr(part, name) for part, name in slots]
-    return tensors, tuple([(norm.eps, act.negative_slope) for norm, act in zip(norms, acts, strict=True)])
+    settings = tuple([(norm.eps, act.negative_slope) for norm, act in zip(norms, acts, strict=True)])
+    return parameters_at(slots), settings
 
 
 @cache

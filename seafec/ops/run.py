@@ -33,7 +33,7 @@ def run(layer: Any, x: Tensor) -> Tensor:
 
 
 def _refuse_rewritten_convs(layer: Any, scarf: Any, mefe: Any) -> None:
-    """Hosts rewrite every conv that they find, to change a backbone's output stride or to quantise it."""
+    """Hosts rewrite every conv that they find, to change a backbone's output stride."""
     _, stride, _, dilation = layer.geometry
     for branch, name, built in (scarf, "expand", (stride, dilation)), (scarf, "attend", (1, 1)), (mefe, "edge", (1, 1)):
         conv = None if branch is None else branch._modules.get(name)

@@ -49,10 +49,6 @@ def empty_saved(spec: Spec, x: Tensor, tensors: list[Tensor]) -> list[Tensor]:
     return [x.new_empty(sum(_saved_sizes(spec, x.shape).values()), dtype=torch.float32)]
 
 
-def weights_dtype(tensors: list[Tensor]) -> torch.dtype:
-    return torch.float32
-
-
 def _saved_sizes(spec: Spec, shape: torch.Size) -> dict[str, int]:
     sizes = mefe.saved_sizes(spec, shape[0], *map(spec.geometry.output_size, shape[2:])) if spec.scales else {}
     return sizes | (scarf.saved_sizes(spec, shape[0]) if spec.span else {})

@@ -77,10 +77,6 @@ def empty_saved(spec: Spec, x: Tensor, tensors: list[Tensor]) -> list[Tensor]:
     return [packed, *(x.new_empty(shape, dtype=dtype) for shape, dtype in _saved_shapes(spec, x).values())]
 
 
-def weights_dtype(tensors: list[Tensor]) -> torch.dtype:
-    return torch.float32
-
-
 def _supported(dtype: torch.dtype, device: torch.device) -> torch.dtype:
     """Cards before Ampere have no bfloat16 instructions, and torch only emulates them there."""
     lacking = dtype == torch.bfloat16 and device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
