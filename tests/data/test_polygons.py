@@ -126,6 +126,19 @@ def test_numbered_photos_in_numbered_folders_find_their_labels(folder):
     assert [found.legend.read(mask).any() for _, mask in found.pairs] == [True, False]
 
 
+@pytest.mark.parametrize("make", [coco, labelme, yolo])
+def test_the_labels_of_a_deleted_photo_do_not_pass_to_its_namesake(folder, make):
+    (folder / "images/val/a.1.JPG").rename(folder / "images/val/b.JPG")
+    with pytest.raises(MaskError, match="which matches 0 photos"):
+        read_masks("images", make(folder), CLASSES)
+
+
+def test_labels_that_name_no_folder_find_their_photo_in_any(folder):
+    (folder / "images/train/a.1.JPG").rename(folder / "images/b.JPG")
+    found = read_masks("images", coco(folder, file_name="a.1.jpg"), CLASSES)
+    assert [pair.photo.as_posix() for pair in found.pairs] == ["images/val/a.1.JPG"]
+
+
 def test_classes_are_found_ignored_and_redrawn_when_they_change(folder):
     found = read_masks("images", coco(folder))
     assert found.entries == ["background", "dock", "maïs"] and found.pixels[1] == 64

@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from pathlib import Path, PureWindowsPath
 from typing import NamedTuple
 
@@ -68,13 +69,22 @@ def photo_finder(photos: Sequence[Path]) -> Callable[[str, Path], list[Path]]:
     by_stem = defaultdict(list)
     for photo in photos:
         by_stem[_folded(photo.stem)].append(photo)
+    folders = {folder: set(_without_roles(_words(str(folder)))) for folder in {photo.parent for photo in photos}}
+    shared = set.intersection(*folders.values()) if folders else set()
+
+    @cache
+    def folders_named_by(hints: frozenset[str]) -> set[str]:
+        return {word for words in folders.values() if words - shared <= hints for word in words}
 
     def find(name: str, file: Path) -> list[Path]:
         named = PureWindowsPath(name)  # which takes either slash
-        hints = set(_words(f"{file.absolute().parent} {named.parent} {'' if file.stem == named.stem else file.stem}"))
-        namesakes = by_stem[_folded(named.stem)]
-        misses = {path: len(set(_without_roles(_words(str(path.parent)))) - hints) for path in namesakes}
-        return [path for path, count in misses.items() if count == min(misses.values())]
+        hints = _words(f"{file.absolute().parent} {named.parent} {'' if file.stem == named.stem else file.stem}")
+        misses = {path: folders[path.parent] - shared - set(hints) for path in by_stem[_folded(named.stem)]}
+        closest = [path for path, words in misses.items() if len(words) == min(map(len, misses.values()))]
+        # Labels that point to another of the folders belong to a photo that is gone from there.
+        return [
+            path for path in closest if not misses[path] or folders_named_by(frozenset(hints)) <= folders[path.parent]
+        ]
 
     return find
 
