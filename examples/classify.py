@@ -25,6 +25,7 @@ with script_needs("examples"):
     from classification.branches import branch_effects
     from classification.classifier import Classifier, scores
     from classification.figures import plot_curves, plot_gradcam, save_gradcam
+    from classification.lora import add_lora, merge_lora
     from classification.photos import Photos, find_photos
     from classification.training import SCHEDULES, fit, predict
     from common.compare import beats_chance
@@ -36,18 +37,21 @@ with script_needs("examples"):
     from timm.utils import ParseKwargs
     from torchmetrics.functional.classification import multiclass_confusion_matrix
 
+LORA, LORA_RANK = "lora", 16
+
 
 def parse_arguments(argv: Sequence[str] | None = None) -> Namespace:
-    parser = make_parser(
-        __doc__, epochs=30, image_size=224, batch_size=32, lr=1e-3, alpha=0.6, out=Path("runs/classify")
-    )
+    recipe = {"epochs": 30, "image_size": 224, "batch_size": 32, "lr": 1e-3, "alpha": 0.6}
+    parser = make_parser(__doc__, variants=[*VARIANTS, LORA], out=Path("runs/classify"), **recipe)
     add = parser.add_argument
     add("--data", type=Path, required=True, help="a folder of classes, with or without train, val and test folders")
     add("--model", default="resnet18.a1_in1k", help="a convolutional network's name in timm")
     add("--model-kwargs", nargs="+", action=ParseKwargs, metavar="KEY=VALUE", help="timm's options for it")
     add("--freeze", nargs="+", help="name patterns of the parameters not to train")
+    add("--frozen", action="store_true", default=None, help="train only the head and what a variant adds")
     add("--targets", nargs="+", help="name patterns of the convs to replace, in place of seafec.patch's own choice")
     add("--schedule", choices=SCHEDULES, default="plateau", help="how the learning rate falls")
+    add("--bf16", action="store_true", default=None, help="train under bfloat16 autocast")
     add("--weight-decay", type=number(float, 0), default=0.0, help="Adam's weight decay")
     start = parser.add_mutually_exclusive_group().add_argument
     start("--scratch", action="store_true", help="start from random weights")
@@ -72,11 +76,16 @@ def create_model(classes: int, args: Namespace, pretrained: bool) -> nn.Module:
 
 def build_network(variant: str, classes: int, args: Namespace) -> nn.Module:
     network = create_model(classes, args, pretrained=not args.scratch)
+    if args.frozen:
+        network.requires_grad_(False)
     apply_variant(network, variant, args, args.targets)
+    if variant == LORA:
+        add_lora(network, LORA_RANK)
+    network.get_classifier().requires_grad_()  # type: ignore[operator]
     parameters = dict(network.named_parameters())
     for pattern in args.freeze or []:
         names = [name for name in parameters if fnmatchcase(name, pattern)]
-        if not names and VARIANTS[variant]:  # a stock model lacks the layers' parameters
+        if not names and VARIANTS.get(variant):  # a stock model lacks the layers' parameters
             raise ValueError(f"--freeze {pattern} matches no parameter of the {variant} model.")
         for name in names:
             parameters[name].requires_grad_(False)
@@ -98,6 +107,7 @@ def train(run: Run, photos: Photos, args: Namespace) -> dict[str, float]:
     if not is_main():
         return {}
 
+    merge_lora(network)
     history.to_csv(run.folder / "history.csv", index=False)
     seafec.save(network, run.folder / "model.safetensors")
     (run.folder / "classes.json").write_text(json.dumps(photos.folders.classes), encoding="utf-8")

@@ -45,7 +45,7 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
 def training_settings(args: argparse.Namespace, run: Run, data: Path) -> dict[str, Any]:
     fixed = {
         "data": str(data),
-        "epochs": args.epochs,
+        "epochs": max(round(args.epochs), 1),  # Ultralytics cannot shorten an epoch and still use every photo
         "imgsz": args.image_size,
         "batch": args.batch_size,
         "lr0": args.lr,
@@ -108,7 +108,8 @@ def train(args: argparse.Namespace, dataset: Dataset, run: Run) -> dict[str, Any
     percent = {name: 100 * float(score) for name, score in scores.items()}
     loss = sum(value for name, value in final.ckpt["train_metrics"].items() if name.startswith("val/"))
     cost = measure_cost(load_network(args, run), args.image_size)
-    return {"split": scored, **percent, "val_loss": loss, "learned": bool(boxes.map50 >= LEAST_MAP50), **cost}
+    learned = bool(boxes.map50 >= LEAST_MAP50)
+    return {"epochs": settings["epochs"], "split": scored, **percent, "val_loss": loss, "learned": learned, **cost}
 
 
 def load_network(args: argparse.Namespace, run: Run) -> Any:

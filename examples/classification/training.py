@@ -1,18 +1,20 @@
 """The paper's classification recipe on MMEngine's Runner."""
 
 import copy
+import math
 import time
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
 import torch
+from common.epochs import ShortEpochs
+from common.precision import Bf16OptimWrapper
 from common.processes import is_main, world_size
 from common.variants import paramwise_config
-from mmengine.dataset import DefaultSampler
 from mmengine.hooks import Hook
 from mmengine.model import MMDistributedDataParallel
-from mmengine.optim import build_optim_wrapper
+from mmengine.optim import OptimWrapper, build_optim_wrapper
 from mmengine.runner import Runner
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Subset
@@ -28,7 +30,7 @@ SCHEDULES = ("plateau", "cosine", "one-cycle")
 def schedule(args: Namespace, steps_per_epoch: int, rates: list[float]) -> dict[str, Any]:
     if args.schedule == "plateau":
         return {"type": "ReduceOnPlateauLR", "monitor": "loss", "rule": "less", "factor": 0.1, "patience": 3}
-    steps = {"by_epoch": False, "end": args.epochs * steps_per_epoch}
+    steps = {"by_epoch": False, "end": math.ceil(args.epochs) * steps_per_epoch}
     if args.schedule == "cosine":
         return {"type": "CosineAnnealingLR", "eta_min": 0, **steps}
     return {"type": "OneCycleLR", "eta_max": rates, **steps}  # one number would undo --new-lr-mult
@@ -85,7 +87,7 @@ def fit(
 
     def loader(indices: list[int], training: bool) -> DataLoader:
         subset = Subset(photos, indices)
-        sampler = DefaultSampler(subset, shuffle=training, seed=seed)
+        sampler = ShortEpochs(subset, args.epochs if training else 1, batch_size, shuffle=training, seed=seed)
         drop_last = training and len(sampler) > batch_size  # BatchNorm fails on a last batch of one
         workers = 0 if photos.in_memory else args.workers
         return DataLoader(subset, batch_size, sampler=sampler, num_workers=workers, drop_last=drop_last)
@@ -93,15 +95,14 @@ def fit(
     batches = loader(split.train, training=True)
     progress = Progress(classifier, folder.name)
     optimizer = {"type": "Adam", "lr": args.lr, "weight_decay": args.weight_decay, "fused": True}
-    wrapper = build_optim_wrapper(
-        classifier, {"optimizer": optimizer, "paramwise_cfg": paramwise_config(classifier, args)}
-    )
+    kind, paramwise = Bf16OptimWrapper if args.bf16 else OptimWrapper, paramwise_config(classifier, args)
+    wrapper = build_optim_wrapper(classifier, {"type": kind, "optimizer": optimizer, "paramwise_cfg": paramwise})
     InPlaceRunner(
         classifier,
         work_dir=str(folder),
         experiment_name=folder.name,
         train_dataloader=batches,
-        train_cfg={"by_epoch": True, "max_epochs": args.epochs},
+        train_cfg={"by_epoch": True, "max_epochs": math.ceil(args.epochs)},
         optim_wrapper=wrapper,
         param_scheduler=schedule(args, len(batches), [group["lr"] for group in wrapper.param_groups]),
         val_dataloader=loader(split.val, training=False),

@@ -67,6 +67,7 @@ def make_parser(
     add("--workers", type=number(int, 0), default=2, help="processes that load data")
     add = parser.add_argument_group("the layers").add_argument
     add("--scales", nargs="+", type=count, default=[3, 5, 7], help="MEFE's pooling windows")
+    add("--pooling", choices=["window", "grid"], help="with grid, --scales count cells, so windows follow a map's size")
     add("--alpha", type=number(float, 0, 1, exclusive=True), default=0.5, help="SCARF's share at the start")
     add("--new-lr-mult", type=positive, default=1.0, help="multiplies the learning rate of the new parameters")
     add("--new-decay-mult", type=number(float, 0), default=1.0, help="multiplies their weight decay")

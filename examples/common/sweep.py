@@ -66,8 +66,9 @@ def sweep(
 ) -> None:
     """Call `train(args=, run=)` for each unfinished run, then write results.csv and compare the variants on `metrics`.
 
-    `train` returns a run's columns, and every process of a torchrun launch calls it. `load` gives a finished run's
-    model, to be timed. `data` is every file that `train` reads, and `copies` how many photos repeat another.
+    `train` returns a run's columns, and every process of a torchrun launch calls it. The control's `args.epochs` need
+    not be whole. `load` gives a finished run's model, to be timed. `data` is every file that `train` reads, and
+    `copies` how many photos repeat another.
     `figures` draws from the finished runs, and only one process at a time calls it.
     """
     variants = set(args.variants)
@@ -102,7 +103,7 @@ def _table_lock(out: Path) -> BaseFileLock:
     return FileLock(out / "runs" / ".results.lock")
 
 
-def _claim(run: Run, args: Namespace, lock: BaseFileLock, settings: dict[str, Any], wait: bool) -> int | None:
+def _claim(run: Run, args: Namespace, lock: BaseFileLock, settings: dict[str, Any], wait: bool) -> float | None:
     """Take an unfinished run's lock, give it an empty folder, and return its epochs."""
     run.folder.parent.mkdir(parents=True, exist_ok=True)
     try:
@@ -122,7 +123,7 @@ def _claim(run: Run, args: Namespace, lock: BaseFileLock, settings: dict[str, An
     return epochs
 
 
-def _equal_cost_epochs(run: Run, args: Namespace, rows: list[dict[str, Any]]) -> int | None:
+def _equal_cost_epochs(run: Run, args: Namespace, rows: list[dict[str, Any]]) -> float | None:
     """The baseline's epochs that take as long as the slowest other variant's, or None while one is in training."""
     pace = {
         row["variant"]: row.get("train_seconds", row["run_seconds"]) / row.get("epochs", args.epochs)
@@ -132,7 +133,7 @@ def _equal_cost_epochs(run: Run, args: Namespace, rows: list[dict[str, Any]]) ->
     if set(args.variants) - set(pace) != {CONTROL}:
         return None
     baseline = pace.pop(baseline_of(pace))
-    return max(round(args.epochs * max(pace.values()) / baseline), 1)
+    return max(round(args.epochs * max(pace.values()) / baseline, 2), 0.01)
 
 
 def _record(run: Run, columns: Mapping[str, float], settings: dict[str, Any]) -> None:

@@ -22,13 +22,15 @@ VARIANTS: dict[str, tuple[str, str] | None] = {
 
 def patch_arguments(variant: str, args: Namespace) -> dict[str, Any] | None:
     """`layer`, `weights` and the options that this layer takes, or None for the stock model."""
-    recipe = VARIANTS[variant]
+    recipe = VARIANTS.get(variant)
     if recipe is None:
         return None
     layer, weights = recipe
     arguments: dict[str, Any] = {"layer": layer, "weights": weights}
     if layer != "scarf":
         arguments["scales"] = tuple(args.scales)
+        if args.pooling:
+            arguments["pooling"] = args.pooling
     if layer == "seafec":
         arguments["alpha"] = args.alpha
     return arguments

@@ -50,6 +50,7 @@ def parse_flags(description: str | None, argv: Sequence[str] | None) -> argparse
     add("--loss", choices=["dice-focal", "cross-entropy"], help="by default, dice-focal for two-class msea-net only")
     add("--optimizer", choices=["sgd", "adam"], default=recipe.optim_wrapper.optimizer.type.lower(), help="optimiser")
     add("--schedule", choices=["poly", "constant"], default="poly" if deeplab else "constant", help="of the rate")
+    add("--bf16", action="store_true", default=None, help="train under bfloat16 autocast")
     add("--val-interval", type=count, default=1, help="epochs between validations")
     patience = 0 if deeplab else recipe.custom_hooks[0].patience
     add("--patience", type=number(int, 0), default=patience, help="stop after this many epochs of no gain; 0 never")
@@ -77,7 +78,7 @@ def parse_flags(description: str | None, argv: Sequence[str] | None) -> argparse
         parser.error("--class-field, --area, --nodata and --block are for an orthomosaic, and --images names no file")
     if args.images.is_file() and args.group:
         parser.error("a mosaic is split by --block, not by --group")
-    for name in "scales", "alpha", "new_lr_mult", "new_decay_mult":
+    for name in "scales", "pooling", "alpha", "new_lr_mult", "new_decay_mult":
         if not deeplab and getattr(args, name) != parser.get_default(name):
             parser.error(f"--{name.replace('_', '-')} is for SEAFEC's layers, and msea-net has none")
     return args

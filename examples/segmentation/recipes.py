@@ -5,6 +5,8 @@ from argparse import Namespace
 from importlib import import_module
 from pathlib import Path
 
+from common.epochs import ShortEpochs
+from common.precision import Bf16OptimWrapper
 from common.processes import world_size
 from common.sweep import Run
 from common.variants import CONTROL, patch_arguments
@@ -120,6 +122,9 @@ def _set_data(config: Config, args: Namespace, data: FieldData, run: Run) -> Non
         if batch < 2:
             raise ValueError("DeepLabV3 needs a batch of at least 2 training photos in each process.")
     config.train_dataloader.batch_size = batch
+    if args.epochs % 1:
+        config.custom_imports.imports.append(ShortEpochs.__module__)
+        config.train_dataloader.sampler.update(type=ShortEpochs.__name__, epochs=args.epochs, batch_size=batch)
 
 
 def _set_training(config: Config, args: Namespace, data: FieldData) -> None:
@@ -132,8 +137,11 @@ def _set_training(config: Config, args: Namespace, data: FieldData) -> None:
     # Each paper has one of the optimisers, and only SEAFEC's has a schedule.
     config.optim_wrapper = load_recipe("deeplabv3" if args.optimizer == "sgd" else "msea-net").optim_wrapper
     config.optim_wrapper.optimizer.update(lr=args.lr, fused=True)
+    if args.bf16:
+        config.custom_imports.imports.append(Bf16OptimWrapper.__module__)
+        config.optim_wrapper.type = Bf16OptimWrapper.__name__
     config.param_scheduler = load_recipe("deeplabv3").param_scheduler if args.schedule == "poly" else None
-    config.train_cfg.update(max_epochs=args.epochs, val_interval=args.val_interval)
+    config.train_cfg.update(max_epochs=math.ceil(args.epochs), val_interval=args.val_interval)
 
     checkpoint = config.default_hooks.checkpoint
     checkpoint.update(interval=-1, save_last=False)  # the best weights alone

@@ -69,7 +69,7 @@ def train_and_score(args: Namespace, data: FieldData, run: Run) -> dict[str, flo
     if not is_main():
         return {}
     print(f"{run.name}: {'validation' if args.val_only else 'test'} mIoU {scores['miou']:.2f}", flush=True)
-    epochs = {"best_epoch": checkpoint["meta"]["epoch"], "epochs": progress.epochs}
+    epochs = {"best_epoch": checkpoint["meta"]["epoch"], "epochs": args.epochs * progress.epochs / runner.max_epochs}
     cost = measure_cost(model, args.image_size)
     if not args.no_onnx:
         export_segmenter(config, run.folder / "best.pth", run.folder / "model.onnx")

@@ -14,6 +14,7 @@ import torch
 from classification import photos as photos_module
 from classification.classifier import Classifier, scores
 from classification.leaves import write_leaves
+from classification.lora import add_lora, merge_lora
 from classification.photos import Photos
 from classification.training import SCHEDULES, fit, predict
 from common.copies import copy_groups
@@ -67,7 +68,7 @@ def test_a_sweep_writes_its_table_and_figures(out):
     results = pd.read_csv(out / "results.csv").set_index(["variant", "seed"])
     assert sorted(results.index) == [(name, seed) for name in ("equal-cost", "seafec", "stock") for seed in (0, 1)]
     for seed, epochs in results.loc["equal-cost", "epochs"].items():
-        assert len(pd.read_csv(out / f"runs/equal-cost-seed{seed}/history.csv")) == epochs
+        assert len(pd.read_csv(out / f"runs/equal-cost-seed{seed}/history.csv")) == np.ceil(epochs)
     assert results.loc["equal-cost", "parameters"].equals(results.loc["stock", "parameters"])
     assert set(pd.read_csv(out / "comparison.csv")["metric"]) == {"accuracy", "val_loss"}
     assert results[["accuracy", "precision", "recall", "specificity", "f1"]].stack().between(0, 100).all()
@@ -158,6 +159,43 @@ def test_frozen_parameters_stay_and_the_rest_learn(leaves, tmp_path):
     moved = {name for name, parameter in network.named_parameters() if not torch.equal(parameter, before[name])}
     assert moved >= {"fc.weight", "layer1.0.conv1.mefe.fuse.weight"}
     assert not any(name.startswith("conv1.") or ".scarf." in name for name in moved)
+
+
+@pytest.mark.parametrize(("variant", "part"), [("stock", "fc"), ("seafec", ".mefe."), ("lora", ".up")])
+def test_a_frozen_model_trains_its_head_and_what_the_variant_adds(flags, leaves, tmp_path, variant, part):
+    args = classify.parse_arguments([*flags, "--frozen"])
+    network, photos = classify.build_network(variant, 5, args), Photos(read_class_folders(leaves), 32)
+    before = {name: parameter.clone() for name, parameter in network.named_parameters()}
+    fit(Classifier(network), photos, photos.folders.split(0), 0, tmp_path, args)
+    moved = {name for name, parameter in network.named_parameters() if not torch.equal(parameter, before[name])}
+    allowed = {"fc.weight", "fc.bias", *seafec.added_parameters(network)}
+    assert "fc.weight" in moved and any(part in name for name in moved)
+    assert all(name in allowed or name.endswith((".up", ".down")) for name in moved)
+
+
+def test_lora_starts_as_the_stock_model_and_merges_into_one(flags):
+    network, image = classify.create_model(5, classify.parse_arguments(flags), True).eval(), torch.randn(2, 3, 32, 32)
+    stock, keys = network(image), set(network.state_dict())
+    add_lora(network, 2)
+    assert torch.equal(network(image), stock)
+    for name, parameter in network.named_parameters():
+        if name.endswith(".up"):
+            torch.nn.init.normal_(parameter, std=0.1)
+    adapted = network(image)
+    merge_lora(network)
+    assert set(network.state_dict()) == keys and torch.equal(network(image), adapted)
+    assert not torch.allclose(adapted, stock)
+
+
+def test_bf16_trains_on_half_an_epoch_and_validates_in_float32(flags, leaves, tmp_path):
+    args = classify.parse_arguments([*flags, "--bf16", "--pooling", "grid", "--schedule", "one-cycle"])
+    network, photos = classify.build_network("seafec", 5, args), Photos(read_class_folders(leaves), 32)
+    assert network.layer1[0].conv1.mefe.pooling == "grid"
+    split, seen, args.epochs = photos.folders.split(0), [], 0.5
+    network.register_forward_hook(lambda module, _, logits: seen.append((module.training, logits.dtype)))
+    fit(Classifier(network), photos, split, 0, tmp_path, args)
+    assert set(seen) == {(True, torch.bfloat16), (False, torch.float32)}
+    assert seen.count((True, torch.bfloat16)) == round(len(split.train) / 2) // 8
 
 
 @pytest.mark.parametrize(

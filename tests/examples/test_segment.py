@@ -16,6 +16,7 @@ from segmentation.figures import weed_errors
 from segmentation.flags import parse_flags
 from segmentation.recipes import MSEA_VARIANTS, run_config
 from segmentation.scores import boundary_counts, confusion_matrix, summarise
+from segmentation.training import train_and_score
 from sklearn import metrics
 
 import seafec
@@ -68,6 +69,22 @@ def test_msea_net_and_unet_end_to_end(field, tmp_path):
     expected = inference_model(model, window[..., ::-1].copy()).seg_logits.data
     exported = seafec.predict_tiled(run / "model.onnx", torch.from_numpy(window).permute(2, 0, 1), logits=True)
     torch.testing.assert_close(exported, expected, rtol=1e-3, atol=1e-3)
+
+
+def test_half_an_epoch_in_bf16_takes_half_the_steps(field, tmp_path):
+    more = ["--depth", 18, "--scratch", "--image-size", 32, "--batch-size", 2, "--bf16", "--no-onnx", "--out", tmp_path]
+    args = parse_flags(None, flags(field, "--variants", "stock", "--classes", *tiny.CLASSES, *more))
+    data, (run,), dtypes = FieldData(args), planned_runs(args), []
+    run.folder.mkdir(parents=True)
+    args.epochs = 0.5
+
+    def note(module, _, output):
+        if module.training and type(module).__name__ == "ResNet":
+            dtypes.append(output[-1].dtype)
+
+    with torch.nn.modules.module.register_module_forward_hook(note):
+        assert train_and_score(args, data, run)["epochs"] == 0.5
+    assert dtypes == [torch.bfloat16] * (len(data.split(run).train) // 4) != []
 
 
 @pytest.fixture(scope="module")

@@ -1,3 +1,4 @@
+import math
 import runpy
 import shutil
 import sys
@@ -11,6 +12,7 @@ import pandas as pd
 import pytest
 import torch
 from common import compare, cost, report
+from common.epochs import ShortEpochs
 from common.flags import make_parser, run_script
 from common.sweep import sweep
 from hypothesis import assume, given
@@ -38,7 +40,7 @@ def start(tmp_path, monkeypatch):
             assert not any(run.folder.iterdir())
             (run.folder / "log").touch()
             during(run)
-            for _ in range(4 * args.epochs):
+            for _ in range(round(4 * args.epochs)):
                 start.now += STEP_SECONDS.get(run.variant, 1)
                 torch.optim.SGD([torch.zeros(1)]).step()
             trained.append(run.name)
@@ -170,6 +172,19 @@ def test_the_control_trains_for_as_long_as_the_slowest_variant(start, tmp_path, 
     assert results.loc["equal-cost", "epochs"].to_dict() == {42: 17, 1: 12}
     assert results["train_seconds"]["equal-cost", 42] == results["train_seconds"]["seafec", 42] == 68
     assert "paired with equal-cost" in capsys.readouterr().out
+
+
+def test_the_control_is_not_rounded_down_to_the_baselines_epochs(start, tmp_path):
+    start("--epochs 2 --variants stock scarf equal-cost")
+    assert pd.read_csv(tmp_path / "out/results.csv").set_index("variant")["epochs"]["equal-cost"] == 2.4
+
+
+@given(st.integers(1, 300), st.floats(0.01, 9), st.integers(1, 32))
+def test_short_epochs_add_up_to_the_fraction(photos, epochs, batch_size):
+    sampler, whole = ShortEpochs(range(photos), epochs, batch_size, seed=0), math.ceil(epochs)
+    drawn = list(sampler)
+    assert len(set(drawn)) == len(drawn) == len(sampler) >= min(batch_size, photos)
+    assert len(drawn) == min(batch_size, photos) or abs(whole * len(drawn) - epochs * photos) <= whole / 2 + 1e-9
 
 
 def test_the_control_waits_for_a_run_in_another_process(start, tmp_path):
