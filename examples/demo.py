@@ -67,7 +67,7 @@ def sample(folders: ClassFolders) -> tuple[ClassFolders, Split]:
 
 def train(network: nn.Module, photos: Photos, parts: Split, epochs: int, lr: float, folder: Path) -> None:
     recipe = argparse.Namespace(epochs=epochs, lr=lr, batch_size=BATCH_SIZE, schedule="cosine", workers=0)
-    vars(recipe).update(weight_decay=0.0, new_lr_mult=1, new_decay_mult=1)
+    vars(recipe).update(bf16=False, weight_decay=0.0, new_lr_mult=1, new_decay_mult=1)
     fit(Classifier(network, SEED), photos, parts, SEED, folder, recipe)
 
 
