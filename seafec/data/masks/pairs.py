@@ -78,13 +78,13 @@ def photo_finder(photos: Sequence[Path]) -> Callable[[str, Path], list[Path]]:
 
     def find(name: str, file: Path) -> list[Path]:
         named = PureWindowsPath(name)  # which takes either slash
-        hints = _words(f"{file.absolute().parent} {named.parent} {'' if file.stem == named.stem else file.stem}")
-        misses = {path: folders[path.parent] - shared - set(hints) for path in by_stem[_folded(named.stem)]}
-        closest = [path for path, words in misses.items() if len(words) == min(map(len, misses.values()))]
+        context = f"{file.absolute().parent} {named.parent} {'' if file.stem == named.stem else file.stem}"
+        hints = frozenset(_words(context))
+        misses = {path: len(folders[path.parent] - shared - hints) for path in by_stem[_folded(named.stem)]}
+        fewest = min(misses.values(), default=0)
+        closest = [path for path, count in misses.items() if count == fewest]
         # Labels that point to another of the folders belong to a photo that is gone from there.
-        return [
-            path for path in closest if not misses[path] or folders_named_by(frozenset(hints)) <= folders[path.parent]
-        ]
+        return [path for path in closest if not fewest or folders_named_by(hints) <= folders[path.parent]]
 
     return find
 
