@@ -22,6 +22,7 @@ RACES: dict[str, Callable[[Settings], Iterable[Race]]] = {
     "branches": layers.branch_races,
     "export": layers.export_races,
     "resnet": hosts.resnet_races,
+    "recipe": hosts.recipe_races,
     "deeplab": hosts.deeplab_races,
     "msea": hosts.msea_races,
     "patch": tools.patch_races,

@@ -49,7 +49,7 @@ def parse_arguments(argv: Sequence[str] | None = None) -> Namespace:
     add("--model-kwargs", nargs="+", action=ParseKwargs, metavar="KEY=VALUE", help="timm's options for it")
     add("--freeze", nargs="+", help="name patterns of the parameters not to train")
     add("--frozen", action="store_true", default=None, help="train only the head and what a variant adds")
-    add("--targets", nargs="+", help="name patterns of the convs to replace, in place of seafec.patch's own choice")
+    add("--targets", nargs="+", help="presets or name patterns of the convs to replace, as in seafec.patch")
     add("--schedule", choices=SCHEDULES, default="plateau", help="how the learning rate falls")
     add("--bf16", action="store_true", default=None, help="train under bfloat16 autocast")
     add("--weight-decay", type=number(float, 0), default=0.0, help="Adam's weight decay")

@@ -12,7 +12,7 @@ from torch import nn
 
 from benchmarks.suite.hosts import classification_loss, patched
 from benchmarks.suite.race import OURS, Race, Settings, inference, training_step
-from benchmarks.suite.runtimes import exported
+from benchmarks.suite.runtimes import exported_races
 
 TIMM = ["mobilenetv3_large_100", "mobilenetv3_small_100", "tf_efficientnet_b0", "convnext_tiny", "regnety_002"]
 TIMM += ["densenet121", "vgg11", "mobilevit_xxs"]
@@ -47,13 +47,7 @@ def runtime_races(settings: Settings) -> Iterator[Race]:
     }
     for name, (build, side, options) in list(hosts.items())[: 1 if settings.quick else None]:
         stock, x = build().eval(), torch.rand(1, 3, 32, 32) if settings.quick else torch.rand(1, 3, side, side)
-        ours = patched(stock, "kept", **options)
-        expected, floors = inference(ours, x)(), exported(stock, x)
-        for runtime, run in exported(ours, x).items():
-            if not (error := (torch.as_tensor(run()) - expected).norm() / expected.norm()) < 1e-4:
-                raise RuntimeError(f"{name} in {runtime} differs from torch by {error:.2g}")
-            case = "x".join(map(str, x.shape))
-            yield Race(f"exported {name}", case, "kept", runtime, {"stock": floors[runtime], OURS: run})
+        yield from exported_races(name, "kept", stock, patched(stock, "kept", **options), x)
 
 
 def autocast_races(settings: Settings) -> Iterator[Race]:

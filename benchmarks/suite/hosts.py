@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 import seafec
 from benchmarks.suite.race import OURS, Race, Settings, inference, training_step
-from benchmarks.suite.runtimes import exported
+from benchmarks.suite.runtimes import exported, exported_races
 from tests import literal
 from tests.twins import literal_model, randomized
 
@@ -41,6 +41,18 @@ def resnet_races(settings: Settings) -> Iterator[Race]:
             last: dict[str, Any] = {"memory_format": torch.channels_last}
             models = {name: copy.deepcopy(model).to(**last) for name, model in {"stock": stock, OURS: ours}.items()}
             yield from _races("ResNet-18", weights, models, torch.randn(shapes[1]).to(**last), classification_loss)
+
+
+def recipe_races(settings: Settings) -> Iterator[Race]:
+    """The README's recipe, from the size that it was trained at up."""
+    stock, random = torchvision.models.resnet18(), settings.random("recipe")
+    ours = patched(stock, "reset", targets="deep-strides", scales=(1, 2, 4))
+    models = {"stock": stock, OURS: ours}
+    drawn = random.randint(2, 6), 3, random.randint(96, 320), random.randint(96, 320)
+    for shape in [(8, 3, 32, 32)] if settings.quick else [(32, 3, 64, 64), (1, 3, 224, 224), (8, 3, 224, 224), drawn]:
+        yield from _races("ResNet-18, deep strides", "reset", models, torch.randn(shape), classification_loss)
+    if not settings.quick:
+        yield from exported_races("ResNet-18, deep strides", "reset", stock, ours, torch.rand(1, 3, 224, 224))
 
 
 def deeplab_races(settings: Settings) -> Iterator[Race]:

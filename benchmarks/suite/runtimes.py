@@ -1,13 +1,14 @@
 """A module in ONNX Runtime and in OpenVINO, at a fixed shape, in float32, on as many threads as torch has."""
 
 import io
+from collections.abc import Iterator
 
 import onnxruntime
 import openvino
 import torch
 from torch import Tensor, nn
 
-from benchmarks.suite.race import Run
+from benchmarks.suite.race import OURS, Race, Run, inference
 
 
 def exported(module: nn.Module, x: Tensor) -> dict[str, Run]:
@@ -26,3 +27,12 @@ def exported(module: nn.Module, x: Tensor) -> dict[str, Run]:
         "ONNX Runtime": lambda: session.run(None, inputs)[0],
         "OpenVINO": lambda: request.infer(inputs, share_inputs=True, share_outputs=True)[0],
     }
+
+
+def exported_races(name: str, weights: str, stock: nn.Module, ours: nn.Module, x: Tensor) -> Iterator[Race]:
+    expected, floors = inference(ours.eval(), x)(), exported(stock.eval(), x)
+    for runtime, run in exported(ours, x).items():
+        if not (error := (torch.as_tensor(run()) - expected).norm() / expected.norm()) < 1e-4:
+            raise RuntimeError(f"{name} in {runtime} differs from torch by {error:.2g}")
+        case = "x".join(map(str, x.shape))
+        yield Race(f"exported {name}", case, weights, runtime, {"stock": floors[runtime], OURS: run})

@@ -36,9 +36,9 @@ def patch(
 
     Args:
         layer: `"seafec"`, `"scarf"` or `"mefe"`.
-        targets: presets (`"blocks"`, `"bottlenecks"`, `"aspp"`) or name patterns (`"layer3.*.conv1"`), alone or in
-            a list, or a predicate of a conv's name and the conv. None picks the papers' places in a ResNet, a
-            DeepLab or a YOLO, and one conv in each deep stage of any other model.
+        targets: presets (`"blocks"`, `"deep-strides"`, `"bottlenecks"`, `"aspp"`) or name patterns
+            (`"layer3.*.conv1"`), alone or in a list, or a predicate of a conv's name and the conv. None picks the
+            papers' places in a ResNet, a DeepLab or a YOLO, and one conv in each deep stage of any other model.
         weights: `"keep"` leaves the model's outputs as they are. `"reset"` builds the papers' random layers.
         example: an input of the model, or a tuple of its arguments. The report then counts multiply-adds.
         options: the layer's keyword arguments, such as `scales` and `alpha`.

@@ -21,6 +21,14 @@ def register_preset(preset: str, block: str, find: Finder) -> None:
     PRESETS.setdefault(preset, {})[block] = find
 
 
+def register_resnet(module: str) -> None:
+    """Give the presets for ResNets the `BasicBlock` and `Bottleneck` classes of this Python module."""
+    for preset in "blocks", "deep-strides":
+        register_preset(preset, f"{module}.BasicBlock", _first_conv)
+    for preset in "blocks", "deep-strides", "bottlenecks":
+        register_preset(preset, f"{module}.Bottleneck", _second_conv)
+
+
 def register_finisher(host: str, finish: Finisher) -> None:
     """Call `finish` on every module of class `host` once `patch` or `load` has swapped its convs.
 
@@ -56,9 +64,7 @@ def _second_conv(block: nn.Module) -> list[nn.Module]:
 
 
 for _resnet in ("torchvision.models.resnet", "timm.models.resnet"):
-    register_preset("blocks", f"{_resnet}.BasicBlock", _first_conv)
-    register_preset("blocks", f"{_resnet}.Bottleneck", _second_conv)
-    register_preset("bottlenecks", f"{_resnet}.Bottleneck", _second_conv)
+    register_resnet(_resnet)
 register_preset(
     "aspp", "torchvision.models.segmentation.deeplabv3.ASPPConv", lambda branch: [branch.get_submodule("0")]
 )

@@ -47,6 +47,7 @@ def layers(model):
 
 def test_presets():
     assert layers(build(tiny.deeplab(targets="aspp"))) == [f"decode_head.aspp_modules.{i}.conv" for i in (1, 2)]
+    assert layers(build(tiny.deeplab(targets="deep-strides"))) == [f"backbone.layer{i}.0.conv2" for i in (3, 4)]
     assert layers(build(tiny.deeplab(targets="bottlenecks"))) == [f"backbone.layer4.{i}.conv2" for i in range(3)]
 
 

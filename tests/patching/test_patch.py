@@ -53,6 +53,13 @@ def test_default_targets_keep_the_predictions(host):
         assert error(model.train(training)(x), stock.train(training)(x).double()) < 1e-5
 
 
+@pytest.mark.parametrize("host", HOSTS)
+def test_deep_strides_are_in_the_first_block_of_the_last_two_stages_of_each_resnet(host):
+    build, conv = HOSTS[host]
+    report = seafec.patch(torch.nn.ModuleList([build(), build()]), targets="deep-strides", weights="reset")
+    assert names(report) == [f"{net}.layer{stage}.0.{conv}" for net in (0, 1) for stage in (3, 4)]
+
+
 def test_deeplabv3():
     stock = torchvision.models.segmentation.deeplabv3_resnet50(num_classes=3, weights_backbone=None).eval()
     model, x = copy.deepcopy(stock), torch.randn(1, 3, 40, 40)
