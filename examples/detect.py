@@ -22,6 +22,7 @@ with flags.script_needs("ultralytics,examples"):
     from ultralytics.cfg import get_cfg, parse_key_value_pair
 
     from seafec.integrations.ultralytics import write_config
+    from seafec.integrations.ultralytics.places import PLACEMENTS
 
 LEAST_MAP50 = 0.01  # below it, a detector counts as having learned nothing
 RECIPE = {"optimizer": "SGD", "momentum": 0.937, "weight_decay": 5e-4, "deterministic": True, "cache": "ram"}
@@ -33,7 +34,7 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     )
     add = parser.add_argument_group("detection").add_argument
     add("--data", type=Path, required=True, help="a YOLO data.yaml")
-    add("--placement", choices=["blocks", "two-convs"], default="blocks", help="where the layers go")
+    add("--placement", choices=PLACEMENTS, default="blocks", help="where the layers go")
     add("--val-every", type=flags.count, default=1, help="epochs between validations")
     add("--set", nargs="+", default=[], metavar="KEY=VALUE", help="other Ultralytics settings, such as mosaic=0")
     add = parser.add_mutually_exclusive_group().add_argument

@@ -21,14 +21,6 @@ def register_preset(preset: str, block: str, find: Finder) -> None:
     PRESETS.setdefault(preset, {})[block] = find
 
 
-def register_resnet(module: str) -> None:
-    """Give the presets for ResNets the `BasicBlock` and `Bottleneck` classes of this Python module."""
-    for preset in "blocks", "deep-strides":
-        register_preset(preset, f"{module}.BasicBlock", _first_conv)
-    for preset in "blocks", "deep-strides", "bottlenecks":
-        register_preset(preset, f"{module}.Bottleneck", _second_conv)
-
-
 def register_finisher(host: str, finish: Finisher) -> None:
     """Call `finish` on every module of class `host` once `patch` or `load` has swapped its convs.
 
@@ -63,8 +55,18 @@ def _second_conv(block: nn.Module) -> list[nn.Module]:
     return [block.get_submodule("conv2")]
 
 
+def _deep_strides(net: nn.Module) -> list[nn.Module]:
+    """By the stages' names, since a feature extractor drops a ResNet's class, and dilation its strides."""
+    stages = [stage for name, stage in net.named_children() if name in ("layer3", "layer4")]
+    blocks, finders = [block for stage in stages for block in list(stage.children())[:1]], PRESETS["blocks"]
+    return [conv for block in blocks for name in class_names(block) if name in finders for conv in finders[name](block)]
+
+
+register_preset("deep-strides", "torch.nn.modules.module.Module", _deep_strides)
 for _resnet in ("torchvision.models.resnet", "timm.models.resnet"):
-    register_resnet(_resnet)
+    register_preset("blocks", f"{_resnet}.BasicBlock", _first_conv)
+    register_preset("blocks", f"{_resnet}.Bottleneck", _second_conv)
+    register_preset("bottlenecks", f"{_resnet}.Bottleneck", _second_conv)
 register_preset(
     "aspp", "torchvision.models.segmentation.deeplabv3.ASPPConv", lambda branch: [branch.get_submodule("0")]
 )

@@ -81,8 +81,6 @@ def _preset(model: nn.Module, convs: Convs, preset: str) -> list[nn.Conv2d | Con
     }
     # Beside a depthwise conv, MEFE would be enormous.
     picked = [conv for conv in convs.values() if conv in found and not 1 < conv.groups == conv.in_channels]
-    if preset == "deep-strides":  # by name, since an anti-aliased or dilated ResNet has no stride in these convs
-        picked = [conv for name, conv in convs.items() if conv in picked and re.search(r"\blayer[34]\.0\.", name)]
     if preset == "bottlenecks":  # the deep ones: those of the last, widest stage
         widest = max((conv.out_channels for conv in picked), default=0)
         picked = [conv for conv in picked if conv.out_channels == widest]

@@ -150,6 +150,13 @@ def test_the_ready_files_are_what_write_config_writes(family, suffix, placement)
         assert list(our_layers(layers)) == ["1.conv", "16.conv" if family == "yolov8" else "17.conv"]
 
 
+@pytest.mark.parametrize("name", ["yolov8n", "yolo11n"])
+def test_deep_strides_are_the_convs_into_p4_and_p5(name):
+    assert list(our_layers(parsed(write_config(name, "m.yaml", placement="deep-strides"))[0])) == ["5.conv", "7.conv"]
+    report = seafec.patch(YOLO(f"{name}.yaml").model, targets="deep-strides")
+    assert [row.name for row in report] == ["model.5.conv", "model.7.conv"]
+
+
 @pytest.mark.parametrize(
     ("model", "path", "options", "message"),
     [

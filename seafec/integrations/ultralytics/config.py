@@ -29,7 +29,8 @@ def write_config(
     Args:
         model: without a scale (`"yolo11"`), the file holds them all, and the name that it is opened by picks one.
         layer: `"seafec"`, `"scarf"` or `"mefe"`.
-        placement: `"blocks"` for the backbone's blocks, or `"two-convs"` for one conv each in backbone and neck.
+        placement: `"blocks"` for the backbone's blocks, `"two-convs"` for one conv each in backbone and neck, or
+            `"deep-strides"` for the backbone's last two strided convs.
         options: `weights`, `scales`, `pooling` and `alpha`. The defaults are the paper's for detection.
     """
     path = Path(path)

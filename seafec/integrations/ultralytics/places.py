@@ -1,4 +1,4 @@
-"""The paper's two placements in a YOLO, read from its layer table."""
+"""Where the layers go in a YOLO, read from its layer table."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from ultralytics.nn.modules import Bottleneck
 Table = dict[str, Any]
 
 BLOCKS = ("C2f", "C3k2")
-PLACEMENTS = ("blocks", "two-convs")
+PLACEMENTS = ("blocks", "two-convs", "deep-strides")
 
 
 def rows(table: Table) -> list[list[Any]]:
@@ -17,14 +17,15 @@ def rows(table: Table) -> list[list[Any]]:
 
 
 def placement_rows(table: Table, placement: str) -> list[int]:
-    """`"blocks"`: the backbone's blocks. `"two-convs"`: the strided convs into P2 and out of the neck's finest map."""
+    """The backbone's blocks; the strided convs into P2 and out of the neck's finest map; or the backbone's last two."""
     if placement not in PLACEMENTS:
         raise ValueError(f"placement must be one of {', '.join(PLACEMENTS)}, but is {placement!r}")
     neck = len(table["backbone"])
     if placement == "blocks":
         return [index for index, row in enumerate(table["backbone"]) if row[2] in BLOCKS]
     strided = [index for index, row in enumerate(rows(table)) if row[2] == "Conv" and row[3][1:3] == [3, 2]]
-    return [index for index in strided if index < neck][1:2] + [index for index in strided if index >= neck][:1]
+    backbone = [index for index in strided if index < neck]
+    return backbone[-2:] if placement == "deep-strides" else backbone[1:2] + strided[len(backbone) :][:1]
 
 
 def row_convs(layers: nn.Sequential, index: int, module: str) -> list[str]:
