@@ -1,4 +1,4 @@
-"""MSEA-Net's plain block: a convolution, an instance norm and a leaky ReLU."""
+"""MSEA-Net's plain block: a convolution, a norm and a leaky ReLU."""
 
 from typing import Any
 
@@ -24,13 +24,20 @@ class InstanceNorm(nn.InstanceNorm2d):
         return instance_norm(x, self.weight, self.bias, self.eps)
 
 
+NORMS = {"instance": InstanceNorm, "batch": nn.BatchNorm2d}
+
+
 class ConvBlock(nn.Sequential):
     """What `conv_block` builds."""
 
 
-def conv_block(in_channels: int, out_channels: int, kernel_size: int = 3, **factory: Any) -> ConvBlock:
+def conv_block(
+    in_channels: int, out_channels: int, kernel_size: int = 3, *, norm: str = "instance", **factory: Any
+) -> ConvBlock:
+    if norm not in NORMS:
+        raise ValueError(f"norm must be 'instance' or 'batch', but is {norm!r}")
     return ConvBlock(
         nn.Conv2d(in_channels, out_channels, kernel_size, padding=kernel_size // 2, bias=False, **factory),
-        InstanceNorm(out_channels, **factory),
+        NORMS[norm](out_channels, **factory),
         nn.LeakyReLU(),
     )

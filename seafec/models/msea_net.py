@@ -19,6 +19,7 @@ from seafec.ops.unmodified import Checked
 WIDTHS = (32, 64, 128, 256, 512)
 STRIDE = 2 ** len(WIDTHS)
 LIGHT_WIDTHS = (128, 64)  # of the deepest decoder stages under a timm encoder; the rest have WIDTHS[0]
+MOST_DEVIATIONS = 4.0
 
 
 @torch.fx.wrap
@@ -35,6 +36,12 @@ def crop_like(x: Tensor, image: Tensor) -> Tensor:
     return resample.crop(x, image.shape[-2], image.shape[-1]).contiguous()
 
 
+def _bounded_eeba(channels: int, **factory: Any) -> nn.Module:
+    """EEBA and each MSCA square their input's scale, so one unusual feature would grow without bound in evaluation."""
+    bound = nn.Hardtanh(-MOST_DEVIATIONS, MOST_DEVIATIONS)
+    return nn.Sequential(nn.BatchNorm2d(channels, **factory), bound, EEBA(channels, pool=False, **factory))
+
+
 class MSEANet(Checked):
     """A five-stage U-Net of MSCA blocks, with EEBA at the bottleneck.
 
@@ -42,8 +49,8 @@ class MSEANet(Checked):
     ablations: a 3x3 convolution block stands in for MSCA, and a max-pool for EEBA. As in timm, `num_classes=0`
     leaves out the classifier, and gives 32 features.
 
-    `encoder` names a timm backbone to take the place of the paper's encoder, under a lighter decoder. `pretrained`
-    and `encoder_options` go to `timm.create_model`.
+    `encoder` names a timm backbone to take the place of the paper's encoder, under a lighter decoder with
+    BatchNorm. `pretrained` and `encoder_options` go to `timm.create_model`.
     """
 
     encoder_name: str | None = None
@@ -81,10 +88,13 @@ class MSEANet(Checked):
             self.encoder = backbone = timm_encoder(encoder, in_channels, pretrained, encoder_options).to(**factory)
             deepest, *skips = backbone.feature_info.channels()[::-1]
             widths = [*LIGHT_WIDTHS[: len(skips) - 1], *WIDTHS[:1] * len(skips)][: len(skips)]
-            bottleneck = EEBA(deepest, pool=False, **factory) if eeba else nn.Identity()
+            bottleneck = _bounded_eeba(deepest, **factory) if eeba else nn.Identity()
             upsample = [nn.Conv2d(i, o, 1, bias=False, **factory) for i, o in pairwise((deepest, *widths))]
         self.bottleneck, self.upsample = bottleneck, nn.ModuleList(upsample)
-        self.decoder = nn.ModuleList(up(o + skip, o, **factory) for o, skip in zip(widths, skips, strict=True))
+        norm = "instance" if encoder is None else "batch"
+        self.decoder = nn.ModuleList(
+            up(o + skip, o, norm=norm, **factory) for o, skip in zip(widths, skips, strict=True)
+        )
         self.head = nn.Conv2d(WIDTHS[0], num_classes, 1, **factory) if num_classes else nn.Identity()
         self.record_parts()
 

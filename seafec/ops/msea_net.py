@@ -28,6 +28,8 @@ def fused_spa(spa: Any, x: Tensor) -> Tensor | None:
 
 def run_msca(block: Any, x: Tensor) -> Tensor:
     backend, _, as_written = choose(block, x, ("numba",))
+    if backend != "reference" and block.norm == "batch":
+        return block.reference(x)  # of which only the SPA has kernels
     if (y := _try(_stage, block, x, backend, block.in_channels)) is not None:
         return y
     if as_written or torch.compiler.is_compiling() or x.numel() // block.in_channels * block.out_channels < lean.LARGE:

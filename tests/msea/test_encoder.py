@@ -85,3 +85,37 @@ def test_the_ablations_and_features_in_another_dtype():
 def test_bad_arguments(options, message):
     with pytest.raises(ValueError, match=message):
         MSEANet(2, **options)
+
+
+@torch.no_grad()
+def test_features_far_larger_than_in_training_do_not_blow_up_the_logits():
+    torch.manual_seed(0)
+    net = MSEANet(3, encoder="test_resnet", encoder_options={"zero_init_last": False})
+    x = torch.randn(4, 3, 64, 64)
+    for _ in range(30):  # settles the running statistics
+        net(x)
+    usual = net.eval()(x).abs().max()
+    net.encoder.register_forward_hook(lambda module, inputs, maps: [*maps[:-1], 1000 * maps[-1]])
+    assert net(x).abs().max() < 2 * usual
+
+
+@pytest.mark.parametrize("large", [False, True])
+def test_msca_with_batch_norm_counts_each_batch_once_and_matches_its_equation(monkeypatch, large):
+    if large:
+        monkeypatch.setattr("seafec.ops.lean.LARGE", 1)
+    torch.manual_seed(0)
+    block, x = seafec.MSCA(6, 8, norm="batch"), torch.randn(3, 6, 9, 11)
+    twin = pickle.loads(pickle.dumps(block)).double()
+    y, expected = block(x), twin.reference(x.double())
+    for output in y, expected:
+        output.square().sum().backward()
+    torch.testing.assert_close(y, expected.float())
+    torch.testing.assert_close(block.first[0].weight.grad, twin.first[0].weight.grad.float(), rtol=1e-3, atol=1e-3)
+    torch.testing.assert_close(block.state_dict(), twin.state_dict(), check_dtype=False, rtol=1e-5, atol=1e-6)
+    with torch.no_grad():
+        torch.testing.assert_close(block.eval()(x), twin.eval()(x.double()).float())
+
+
+def test_an_unknown_norm_is_refused():
+    with pytest.raises(ValueError, match="'instance' or 'batch'"):
+        seafec.MSCA(4, 8, norm="group")
