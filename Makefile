@@ -1,4 +1,5 @@
-PYTHON ?= python3
+# 3.14 until ONNX Runtime and simplejpeg have builds for 3.15.
+PYTHON ?= python$(shell cat .python-version)
 VENV := .venv
 BIN := $(VENV)/bin
 EXTRAS := ultralytics,mmseg,export,geo,examples,dev

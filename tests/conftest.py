@@ -21,6 +21,16 @@ def seed():
     torch.manual_seed(0)
 
 
+@pytest.fixture
+def torchscript(monkeypatch):
+    """torch 2.16 has these under private names only. Users of earlier releases still trace the layers."""
+    from torch.jit._serialization import load, save
+    from torch.jit._trace import trace
+
+    for function in trace, save, load:
+        monkeypatch.setattr(torch.jit, function.__name__, function, raising=False)
+
+
 @pytest.fixture(scope="session")
 def real_data():
     if "SEAFEC_DATA" not in os.environ:

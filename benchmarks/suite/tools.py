@@ -8,13 +8,13 @@ from pathlib import Path
 import numpy as np
 import torch
 import torchvision
-from monai.inferers import sliding_window_inference
 from PIL import Image
 from torch import nn
 
 import seafec
 from benchmarks.suite.race import OURS, Race, Settings, inference
 from seafec.data.masks import read_masks
+from tests.monai_oracle import sliding_window_inference
 
 
 def patch_races(settings: Settings) -> Iterator[Race]:

@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Subset
 from tqdm import tqdm
 
+import seafec.integrations.mmengine  # noqa: F401
 from classification.classifier import Classifier, Scores
 from classification.photos import Photos
 from seafec.data.splits import Split

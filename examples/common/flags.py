@@ -4,6 +4,7 @@ import argparse
 import math
 import re
 import sys
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -87,6 +88,7 @@ def script_needs(extras: str) -> Iterator[None]:
 
 def run_script(main: Callable[[], object]) -> None:
     """Run `main`, and report bad input in one line, without a traceback."""
+    warnings.filterwarnings("ignore", "Multi-processing start method")  # MMEngine says that it forks its loaders
     try:
         main()
     except (ValueError, OSError, MissingExtraError) as error:

@@ -4,12 +4,10 @@ import atexit
 import gc
 import os
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
-
-T = TypeVar("T")
 
 
 def world_size() -> int:
@@ -35,7 +33,7 @@ def _leave() -> None:
     gc.collect()
 
 
-def decided_by_main(decide: Callable[[], T]) -> T:
+def decided_by_main[T](decide: Callable[[], T]) -> T:
     """Call `decide` in the main process alone, and give every process its answer."""
     answer: list[Any] = [decide() if is_main() else None]
     if world_size() > 1:

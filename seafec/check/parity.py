@@ -2,21 +2,20 @@
 
 import copy
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from seafec import SEAFEC
 
-Module = TypeVar("Module", bound=nn.Module)
 Results = dict[str, Tensor]
 #: Float32's limits on the relative error, against float64.
 OUTPUT, GRADIENT = 1e-5, 2e-4
 
 
 @torch.no_grad()
-def randomized(module: Module) -> Module:
+def randomized[Module: nn.Module](module: Module) -> Module:
     """`module` with no weight or running statistic left at a special value."""
     part: Any
     for part in module.modules():

@@ -15,7 +15,7 @@ class Geometry(NamedTuple):
     def taps(self) -> int:
         return self.kernel_size * self.kernel_size
 
-    def margin(self) -> int:  # not a property, which torch 2.6 cannot compile with dynamic shapes
+    def margin(self) -> int:
         """Padding beyond what keeps the size. Negative if the convolution crops."""
         return self.padding - self.dilation * (self.kernel_size // 2)
 

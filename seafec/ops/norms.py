@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from seafec.ops.resample import safe_layout
 
-NORMS = (nn.BatchNorm2d, nn.SyncBatchNorm)  # not a union, which torch 2.6 cannot compile
+NORMS = (nn.BatchNorm2d, nn.SyncBatchNorm)
 
 
 def normalize(norm: nn.Module, x: Tensor) -> Tensor:

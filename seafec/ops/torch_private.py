@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -10,19 +9,15 @@ from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 from torch.autograd import forward_ad
 from torch.nn.modules import module as module_globals
 
-Function = TypeVar("Function", bound=Callable)
-
 flatten_tensors, unflatten_tensors = _flatten_dense_tensors, _unflatten_dense_tensors
-foreach_add_, foreach_lerp_ = torch._foreach_add_, torch._foreach_lerp_
+foreach_add_, foreach_copy_, foreach_lerp_ = torch._foreach_add_, torch._foreach_copy_, torch._foreach_lerp_
 assert_on_device = torch._assert_async
 without_autocast = torch._C._DisableAutocast
 #: The library whose OpenMP threads torch runs on.
 NATIVE_LIBRARY = torch._C.__file__
 
-_HAS_EXPORT_FLAG = hasattr(torch.compiler, "_is_exporting_flag")  # torch 2.6 has none
 
-
-def constant_when_compiled(function: Function) -> Function:
+def constant_when_compiled[Function: Callable](function: Function) -> Function:
     """`torch.compiler.assume_constant_result`, without the second that importing dynamo takes."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
@@ -31,8 +26,7 @@ def constant_when_compiled(function: Function) -> Function:
 def is_traced(x: Tensor) -> bool:
     """Whether something other than `torch.compile` is recording or transforming the ops on `x`."""
     if torch.compiler.is_dynamo_compiling():
-        # The public is_exporting() is also true under torch.compile in some releases.
-        return torch.compiler._is_exporting_flag if _HAS_EXPORT_FLAG else _dynamo_is_exporting()
+        return _is_exporting()
     return (
         type(x) not in (Tensor, nn.Parameter)
         or torch._C._get_tracing_state() is not None
@@ -42,8 +36,9 @@ def is_traced(x: Tensor) -> bool:
 
 
 @constant_when_compiled
-def _dynamo_is_exporting() -> bool:
-    return bool(torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().export)
+def _is_exporting() -> bool:
+    """Called, not traced: some releases trace this to true under torch.compile too."""
+    return torch.compiler.is_exporting()
 
 
 @contextmanager
@@ -61,6 +56,10 @@ def untraced() -> Iterator[None]:
 def is_watched() -> bool:
     """Whether a dispatch mode, such as a memory tracker, expects to see every op."""
     return not torch.compiler.is_dynamo_compiling() and torch._C._len_torch_dispatch_stack() > 0
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() >= 0
 
 
 def has_global_hooks() -> bool:

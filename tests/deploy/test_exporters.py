@@ -77,6 +77,7 @@ CASES.remove(("scarf-5x5-kept", onnx_dynamo))  # takes as long as all the other 
 
 
 @pytest.mark.parametrize(("name", "exporter"), CASES)
+@pytest.mark.usefixtures("torchscript")
 def test_exports_with_dynamic_shapes(name, exporter, tmp_path):
     model = randomized(MODELS[name]()).eval()
     exported = exporter(model, torch.randn(2, 3, 64, 96), tmp_path / "m.onnx")
@@ -113,6 +114,7 @@ def test_openvino_takes_windows_larger_than_the_map(tmp_path, size):
 
 
 @pytest.mark.parametrize("change", ["hook", "swap", "train", "double"])
+@pytest.mark.usefixtures("torchscript")
 def test_tracing_follows_what_was_done_to_the_children(change):
     layer, x = randomized(SCARF(3, 4)).eval(), torch.randn(2, 3, 9, 9)
     if change == "hook":

@@ -3,13 +3,13 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from monai.inferers import sliding_window_inference
 from torch import nn
 from torch.testing import assert_close
 
 from seafec.deploy import SegmenterInfo, export_onnx, predict_tiled
 from seafec.deploy.blending import best_class, lay_tiles
 from seafec.deploy.tiling import fill_gaps
+from tests.monai_oracle import sliding_window_inference
 
 sides = st.integers(1, 70)
 

@@ -56,6 +56,7 @@ class Preset(SEAFEC):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.usefixtures("torchscript")
 def test_a_subclass_inside_a_layer_is_trained_traced_and_pickled_as_written(x):
     layer = SEAFEC(8, 8)
     layer.scarf = Flat(8, 8)

@@ -115,6 +115,7 @@ def test_the_loss_leaves_its_check_to_the_device():
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("training", [True, False])
+@pytest.mark.usefixtures("torchscript")
 def test_a_trace_holds_no_device_or_dtype(module, training):
     x = torch.rand(2, 6, 22, 19)
     traced = torch.jit.trace(copy.deepcopy(module.train(training)), x, check_trace=False)

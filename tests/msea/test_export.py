@@ -39,6 +39,7 @@ def test_fx(net):
     assert_matches(net, torch.fx.symbolic_trace(net), [*SHAPES, TINY])
 
 
+@pytest.mark.usefixtures("torchscript")
 def test_jit_trace(net):
     assert_matches(net, torch.jit.trace(net, torch.randn(1, 4, 32, 32), check_trace=False), [*SHAPES, TINY])
 

@@ -15,7 +15,8 @@ def batch(classes, shape=(2, 9, 7)):
 @given(classes=st.integers(2, 5), gamma=st.sampled_from([0, 0.5, 2]), weight=st.floats(0, 1), side=st.integers(1, 9))
 def test_agrees_with_monai_dice_and_kornia_focal(classes, gamma, weight, side):
     from kornia.losses import focal_loss
-    from monai.losses import DiceLoss
+
+    from tests.monai_oracle import DiceLoss
 
     logits, target = batch(classes, (2, side, 5))
     dice = DiceLoss(include_background=False, to_onehot_y=True, softmax=True, batch=True, smooth_nr=1, smooth_dr=1)
@@ -27,7 +28,7 @@ def test_agrees_with_monai_dice_and_kornia_focal(classes, gamma, weight, side):
 
 
 def test_one_channel_agrees_with_monai():
-    from monai.losses import DiceFocalLoss as Oracle
+    from tests.monai_oracle import DiceFocalLoss as Oracle
 
     logits, target = batch(1)
     oracle = Oracle(sigmoid=True, batch=True, smooth_nr=1, smooth_dr=1, lambda_dice=0.5, lambda_focal=0.5)

@@ -1,4 +1,4 @@
-"""The two things that stop upstream MMSegmentation 1.2 on current torch. Import this before `mmseg`."""
+"""What stops upstream MMSegmentation 1.2 on current Python and torch. Import this before `mmseg`."""
 
 import importlib
 import importlib.util
@@ -10,6 +10,8 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 from mmengine.logging import HistoryBuffer
+
+import seafec.integrations.mmengine  # noqa: F401
 
 
 class _MissingOps(ModuleType):

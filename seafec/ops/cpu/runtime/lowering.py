@@ -7,14 +7,12 @@ caller. That was most of a cold start. These are only lowered, and the kernel th
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from numba.core import compiler, types
 from numba.core.codegen import JITCodeLibrary
 from numba.core.registry import cpu_target
 from numba.extending import lower_builtin, type_callable
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class _Fragment(JITCodeLibrary):
@@ -25,17 +23,17 @@ class _Fragment(JITCodeLibrary):
         self._finalized = True
 
 
-def inline(function: Function) -> Function:
+def inline[Function: Callable[..., Any]](function: Function) -> Function:
     """Let kernels call `function`, which becomes a part of them."""
     return _register(function, forceinline=True)
 
 
-def procedure(function: Function) -> Function:
+def procedure[Function: Callable[..., Any]](function: Function) -> Function:
     """The same for one that is long, or that uses `stack`, which it frees on return."""
     return _register(function, forceinline=False)
 
 
-def _register(function: Function, forceinline: bool) -> Function:
+def _register[Function: Callable[..., Any]](function: Function, forceinline: bool) -> Function:
     @functools.cache
     def lowered(*kinds: types.Type) -> Any:
         flags: Any = compiler.Flags()

@@ -6,9 +6,10 @@ array of shape (count, LANES). `Floats` is a raw pointer that takes + and [], wi
 
 import functools
 import operator
-from typing import Any, TypeAlias
+from typing import Any
 
 from llvmlite import ir
+from llvmlite.ir import IRBuilder as Builder
 from numba.core import types
 from numba.extending import typeof_impl
 
@@ -30,11 +31,10 @@ from seafec.ops.cpu.runtime.codegen import (
 )
 from seafec.ops.cpu.runtime.lowering import inline
 
-Floats: TypeAlias = Any
-Pointers: TypeAlias = Any
-Integers: TypeAlias = Any
-Vectors: TypeAlias = Any
-Builder: TypeAlias = ir.IRBuilder
+type Floats = Any
+type Pointers = Any
+type Integers = Any
+type Vectors = Any
 LOG2E = 1.4426950408889634
 _LINE, _BYTES = 64, ir.IntType(8).as_pointer()
 FUSE = ("contract",)  # lets a multiply and an add become one instruction, and changes nothing about NaN
