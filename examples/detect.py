@@ -17,7 +17,7 @@ with flags.script_needs("ultralytics,examples"):
     from common.sweep import Run, sweep
     from detection.dataset import Dataset, Parts, lay_out, read_dataset
     from detection.figures import plot_predictions
-    from detection.trainer import trainer_class
+    from detection.trainer import keep_threads, trainer_class
     from ultralytics import YOLO
     from ultralytics.cfg import get_cfg, parse_key_value_pair
 
@@ -136,6 +136,7 @@ def main(argv: list[str] | None = None) -> None:
         raise FileNotFoundError(f"--weights must be a .pt file that exists, not {args.weights}.")
     dataset = read_dataset(args.data, args.likeness)
     print(f"{len(dataset.photos)} photos{describe_copies(dataset.copies)}")
+    keep_threads()
     sweep(
         args,
         partial(train, dataset=dataset),

@@ -1,11 +1,19 @@
-"""Ultralytics' trainer, with the two flags that it has no setting for."""
+"""Ultralytics' trainer, with what it has no setting for."""
 
 from argparse import Namespace
 from typing import Any
 
+import torch
 from ultralytics.models.yolo.detect import DetectionTrainer
+from ultralytics.utils import torch_utils
 
 import seafec
+
+
+def keep_threads() -> None:
+    """Ultralytics takes up to 8 cores whatever OMP_NUM_THREADS says, and sweeps side by side then stall each other."""
+    threads = min(torch.get_num_threads(), 8)
+    vars(torch_utils).update(NUM_THREADS=threads, cpu_threads=lambda *_: threads)  # releases differ in which they read
 
 
 def trainer_class(flags: Namespace) -> type:

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import matplotlib
 import pytest
-import torch
 from PIL import Image
 
 # Ultralytics reads this once, on import. With a font there, it does not go looking for one online.
@@ -20,9 +19,8 @@ for folder in (CONFIG, CONFIG / "Ultralytics"):
 
 # Importing Ultralytics replaces Pillow's `open` for the whole process. Only these tests should meet that.
 plain_open = Image.open
-torch_utils = importlib.import_module("ultralytics.utils.torch_utils")
+importlib.import_module("detection.trainer").keep_threads()
 ULTRALYTICS_OPEN, Image.open = Image.open, plain_open
-torch_utils.NUM_THREADS = torch.get_num_threads()  # which it sets whenever it picks the CPU
 # Even offline, some releases ask GitHub about a .pt file that is missing.
 importlib.import_module("ultralytics.utils.downloads").get_github_assets = lambda *_, **__: ("", [])
 

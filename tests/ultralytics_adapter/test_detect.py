@@ -7,13 +7,15 @@ from pathlib import Path
 import detect
 import pandas as pd
 import pytest
+import torch
 import yaml
 from common.sweep import Run
 from detection.dataset import Box, lay_out, read_dataset
-from detection.trainer import trainer_class
+from detection.trainer import keep_threads, trainer_class
 from PIL import Image
 from ultralytics import YOLO
 from ultralytics.data.utils import verify_image
+from ultralytics.utils.torch_utils import select_device
 
 import seafec
 from tests.ultralytics_adapter.tiny import ours, settings, structure, table, write_dataset, write_yaml
@@ -29,6 +31,17 @@ def folder(tmp_path):
 
 def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_picking_the_cpu_keeps_the_processs_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    keep_threads()
+    select_device("cpu", verbose=False)
+    after = torch.get_num_threads()
+    torch.set_num_threads(before)
+    keep_threads()
+    assert after == 1
 
 
 def test_a_sweep_writes_results_and_figures_and_leaves_the_data_alone(folder):
