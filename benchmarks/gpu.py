@@ -5,7 +5,7 @@ import copy
 import csv
 import statistics
 from collections.abc import Callable, Iterator
-from itertools import product
+from itertools import chain, product
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest.mock import patch
@@ -18,13 +18,13 @@ from torch import Tensor, nn
 
 import seafec
 from benchmarks.counts import Counter
-from benchmarks.suite.race import OURS, Race, Row, Settings, training_step
+from benchmarks.suite.race import OURS, REFERENCE, Race, Row, Settings, training_step
 from seafec.check.parity import randomized
 from seafec.check.timing import gradients, inference, median_seconds
 from seafec.check.trial import Case
 from seafec.ops import layer as fused_op
 from tests.gpu.ahead_of_time import compiling_for
-from tests.twins import literal_twin
+from tests.twins import literal_model, literal_twin
 
 COUNTED = [(64, 64, 56, 56), (64, 256, 14, 14), (8, 64, 256, 256)]
 TIMED = [
@@ -36,6 +36,12 @@ TIMED = [
     Case((12, 88, 45, 61), 120, {}),
     Case((1, 64, 56, 56), 64, {}),
 ]
+#: torch.compile's modes. The second replays CUDA graphs, which is quicker on small inputs.
+COMPILED = {"compiled": None, "compiled with graphs": "reduce-overhead"}
+RECIPES: dict[str, dict[str, Any]] = {
+    "default": {},
+    "deep-strides": {"targets": "deep-strides", "weights": "reset", "scales": (1, 2, 4)},
+}
 
 
 class Counts(NamedTuple):
@@ -54,11 +60,11 @@ def without_autocast_on_meta() -> Any:
 
 def kernel_bytes(name: str, arguments: dict[str, Any]) -> float:
     """As `Counter` does for an op, take a launch to move each tensor once, but for the shares that are given here."""
-    shares: dict[str, float] = {"feature_grads": 2}
-    if "norm_start" in arguments or name == "map_moments":  # in a pooled map, each scale's rows hold its own channels
-        own = 1 - (len(arguments["SCALES"]) - 1) * arguments["each"] / arguments["pitch"]
+    shares: dict[str, float] = {"target": 2} if name == "edge_gradients" else {}
+    if "norm" in arguments or name == "map_moments":  # in a pooled map, each scale's rows hold its own channels
+        own = 1 / len(arguments["SCALES"])
         pooled = arguments.get("POOLED") or name == "spread_gradients"
-        shares |= dict.fromkeys(["context", "source", "reduced", "upstream"] if pooled else ["context"], own)
+        shares |= dict.fromkeys(["context", "source", "upstream"] if pooled else ["context"], own)
         if name == "upsample_gradient" or (pooled and name != "norm_gradient"):
             shares["target"] = own
         shares["partial"] = {"edge_gradients": 9 / 11, "upsample_gradient": 2 / 11}.get(name, 1)
@@ -66,8 +72,6 @@ def kernel_bytes(name: str, arguments: dict[str, Any]) -> float:
         images = len(arguments["x"]) // (arguments["height"] * arguments["width"])
         part = len(arguments["columns"]) / (images * arguments["out_height"] * arguments["out_width"])
         shares |= {"x": part, "strips": part, "partial": part, "columns": 2 if name == "tap_gradients" else 1}
-    elif name == "tap_gradients":  # it adds to the slope's and the filters' rows
-        shares["partial"] = 2 * (1 + arguments["taps"] ** 2) / arguments["partial"].shape[1]
     return sum(value.nbytes * shares.get(key, 1) for key, value in arguments.items() if isinstance(value, Tensor))
 
 
@@ -110,54 +114,71 @@ def python_row() -> Row:
         return Row("Python", str(case), "kept", "training", 1, OURS, 1e3 * median_seconds(runs, 1.0)[OURS], "ms")
 
 
-def layer_rows(case: Case, settings: Settings) -> Iterator[Row]:
+def settings_of(case: Case) -> list[Case]:
+    """As most models are trained: in float32 as they come, or channels-last under autocast."""
+    return [case._replace(kept=True), case._replace(dtype=_half(), channels_last=True)]
+
+
+def layer_races(case: Case) -> Iterator[Race]:
     ours, x = case.layer(torch.device("cuda")), case.arranged(torch.randn(case.shape, device="cuda"))
     conv = nn.Conv2d(case.shape[1], case.outputs, **ours.geometry._asdict(), bias=False).cuda()
     upstream = case.arranged(torch.randn_like(conv(x.float())))
+    autocast = torch.autocast("cuda", case.autocast, enabled=case.autocast is not None)
     for mode in ("inference", "training"):
-        torch.compiler.reset()
         ours = copy.deepcopy(ours).train(mode == "training")
-        modules: dict[str, Any] = {OURS: ours, "eager": literal_twin(ours), "Conv2d": conv}
-        modules["compiled"] = torch.compile(literal_twin(ours), dynamic=False)
-        autocast = torch.autocast("cuda", case.autocast, enabled=case.autocast is not None)
+        modules: dict[str, Any] = {OURS: ours, REFERENCE: copy.deepcopy(ours), "Conv2d": conv}
+        modules["eager"] = literal_twin(ours)
+        for name, options in COMPILED.items():
+            modules[name] = torch.compile(literal_twin(ours), dynamic=False, mode=options)
         runs = {
             name: gradients(module, x, upstream, case.autocast)
             if ours.training
             else inference(autocast(module.__call__), x)
             for name, module in modules.items()
         }
-        yield from Race("SEAFEC", str(case), _weights(case), mode, runs, "cuda", 0.05).run(settings)
+        runs[REFERENCE] = seafec.backend("reference")(runs[REFERENCE])
+        yield Race("SEAFEC", str(case), _weights(case), mode, runs, "cuda", 0.05)
 
 
-def resnet_rows(batch: int, dtype: torch.dtype, settings: Settings) -> Iterator[Row]:
-    """An SGD step's time, and its peak memory with the model and the batch. Half precision runs channels-last."""
+def resnet_races(batch: int, dtype: torch.dtype) -> Iterator[Race]:
+    """Half precision runs channels-last."""
     case = Case((batch, 3, 224, 224), 1000, {}, dtype, channels_last=dtype != torch.float32)
     images, labels = case.arranged(torch.randn(case.shape, device="cuda")), torch.randint(1000, (batch,), device="cuda")
     autocast = torch.autocast("cuda", case.autocast, enabled=case.autocast is not None)
-    torch.mm(images[0, 0], images[0, 0])  # cuBLAS keeps a workspace, which no model should be charged for
-    for weights in ("keep", "reset"):
-        runs, labelled = {}, ("ResNet-18", f"batch {batch}, {dtype}", weights, "training")
-        for name in ("stock", OURS):
-            before, model = torch.cuda.memory_allocated() - images.nbytes, torchvision.models.resnet18()
-            torch.cuda.reset_peak_memory_stats()
-            if name == OURS:
-                seafec.patch(model, weights=weights)
-            layout = torch.channels_last if case.channels_last else torch.contiguous_format
-            model = randomized(model).to("cuda", memory_format=layout)
-            runs[name] = training_step(model, autocast(lambda model: F.cross_entropy(model(images), labels)))
-            runs[name](), runs[name]()
-            yield Row(*labelled, 1, name, (torch.cuda.max_memory_allocated() - before) / 2**20, "MiB")
-        yield from Race(*labelled, runs, "cuda").run(settings)
+    layout = torch.channels_last if case.channels_last else torch.contiguous_format
+    for (recipe, options), mode in product(RECIPES.items(), ("inference", "training")):
+        stock, patched = torchvision.models.resnet18(), torchvision.models.resnet18()
+        seafec.patch(patched, **options)
+        models = {"stock": stock, OURS: randomized(patched), REFERENCE: copy.deepcopy(patched)}
+        models["eager"] = literal_model(patched)
+        runs = {}
+        for name, model in models.items():
+            model.to("cuda", memory_format=layout)
+            if mode == "training":
+                runs[name] = training_step(model, autocast(lambda model: F.cross_entropy(model(images), labels)))
+            else:
+                runs[name] = inference(autocast(model.eval().__call__), images)
+        runs[REFERENCE] = seafec.backend("reference")(runs[REFERENCE])
+        yield Race("ResNet-18", f"batch {batch}, {dtype}", recipe, mode, runs, "cuda", 0.05)
+
+
+def race_rows(race: Race) -> Iterator[Row]:
+    """The times, and the most memory that a call adds to what is held between calls."""
+    yield from race.run(Settings(seed=0, quick=False, seconds=0.5))
+    for name, run in race.contenders.items():
+        torch.cuda.reset_peak_memory_stats()
+        before, _ = torch.cuda.memory_allocated(), run()
+        added = (torch.cuda.max_memory_allocated() - before) / 2**20
+        yield Row(race.group, race.case, race.weights, race.mode, torch.get_num_threads(), name, added, "MiB")
 
 
 def timed_rows() -> Iterator[Row]:
-    settings = Settings(seed=0, quick=False, seconds=1.0)
-    half = torch.bfloat16 if torch.cuda.get_device_capability() >= (8, 0) else torch.float16
+    layers = [layer_races(setting) for case in TIMED for setting in settings_of(case)]
+    nets = [resnet_races(batch, dtype) for batch, dtype in ((64, torch.float32), (64, _half()), (256, _half()))]
     with seafec.backend("triton"):
-        for case, dtype, kept in product(TIMED, (torch.float32, half), (True, False)):
-            yield from layer_rows(case._replace(dtype=dtype, kept=kept), settings)
-        for dtype in (torch.float32, half):
-            yield from resnet_rows(64, dtype, settings)
+        for race in chain(*layers, *nets):
+            yield from race_rows(race)
+            torch.compiler.reset()
 
 
 def report(rows: list[Row]) -> None:
@@ -171,11 +192,15 @@ def report(rows: list[Row]) -> None:
     for key, values in lines.items():
         print(*key, ", ".join(f"{name} {value:.4g}" for name, value in values.items()), sep=" | ")
     for mode in ("inference", "training"):
-        races = [times for key, times in lines.items() if key[0] == "SEAFEC" and key[3] == mode]
-        if ratios := [min(times["eager"], times["compiled"]) / times[OURS] for times in races]:
+        races = [times for key, times in lines.items() if key[0] == "SEAFEC" and key[3:] == (mode, "ms")]
+        if ratios := [min(times[peer] for peer in ("eager", *COMPILED)) / times[OURS] for times in races]:
             print(
-                f"{mode}: {statistics.geometric_mean(ratios):.2f}x the faster literal layer, least {min(ratios):.2f}x"
+                f"{mode}: {statistics.geometric_mean(ratios):.2f}x the fastest literal layer, least {min(ratios):.2f}x"
             )
+
+
+def _half() -> torch.dtype:
+    return torch.bfloat16 if torch.cuda.get_device_capability() >= (8, 0) else torch.float16
 
 
 def _weights(case: Case) -> str:

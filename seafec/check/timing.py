@@ -21,6 +21,9 @@ def median_seconds(runs: Mapping[str, Run], seconds: float, device: torch.device
     counts. On a GPU a whole turn is timed at once, since the host runs ahead of the device there, as in training.
     """
     device = torch.device(device)
+    if device.type == "cuda":  # the next calls may capture CUDA graphs
+        for run in runs.values():
+            _seconds(run, 3, device)
     times = {name: [_seconds(run, 1, device)] for name, run in runs.items()}
     if seconds:
         calls = {name: math.ceil(TURN / first) for name, (first,) in times.items()}

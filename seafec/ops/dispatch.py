@@ -123,6 +123,8 @@ def _why_not(name: str, layer: Checked, x: Tensor, backends: Sequence[str], forc
         return f"the kernels are unrolled over the taps, up to {largest}x{largest}"
     if name == "triton" and x.numel() // x.shape[1] >= 2**30:
         return "the batch has 2**30 pixels or more"
+    if name == "triton" and x.shape[1] * x.shape[3] >= 2**23:  # offsets along a row are 32 bits
+        return "a row of the input has 2**23 values or more"
     if reason := why_not_on(name, x.device, forced):
         return reason
     weight = [*layer.parameters(), x][0] if torch.compiler.is_compiling() else next(layer.parameters(), x)

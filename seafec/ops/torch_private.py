@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 from torch.nn.modules import module as module_globals
 
 flatten_tensors, unflatten_tensors = _flatten_dense_tensors, _unflatten_dense_tensors
-foreach_add_, foreach_copy_, foreach_lerp_ = torch._foreach_add_, torch._foreach_copy_, torch._foreach_lerp_
+foreach_add_, foreach_lerp_ = torch._foreach_add_, torch._foreach_lerp_
 assert_on_device = torch._assert_async
 without_autocast = torch._C._DisableAutocast
 #: The library whose OpenMP threads torch runs on.
@@ -56,10 +56,6 @@ def untraced() -> Iterator[None]:
 def is_watched() -> bool:
     """Whether a dispatch mode, such as a memory tracker, expects to see every op."""
     return not torch.compiler.is_dynamo_compiling() and torch._C._len_torch_dispatch_stack() > 0
-
-
-def is_in_backward() -> bool:
-    return torch._C._current_graph_task_id() >= 0
 
 
 def has_global_hooks() -> bool:

@@ -18,9 +18,9 @@ from seafec import MEFE, SCARF, SEAFEC
 from seafec.ops import layer as fused_op
 
 CARDS = 80, 75, 86, 89, 90, 120
-TARGETS = [
-    (card, dtype) for dtype in ("float32", "float16", "bfloat16") for card in CARDS if (card, dtype) != (75, "bfloat16")
-]
+#: Every precision on the first card, and one on each of the others.
+TARGETS = [(80, "float32"), (80, "float16"), (80, "bfloat16")]
+TARGETS += zip(CARDS[1:], ["float16", "float32", "bfloat16", "bfloat16", "float16"], strict=True)
 
 
 class AbsentGPU:

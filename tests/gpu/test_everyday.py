@@ -142,6 +142,11 @@ def test_cuda_graph_on_a_side_stream(triton_backend):
     torch.testing.assert_close(layer.state_dict(), eager.state_dict(), rtol=0, atol=0)
 
 
+def test_a_row_past_32_bit_offsets_is_refused(triton_backend):
+    with pytest.raises(seafec.BackendError, match="a row of the input"):
+        SCARF(8, 8).to(DEVICE)(torch.zeros(1, device=DEVICE).expand(1, 8, 1, 2**20))
+
+
 def test_inputs_that_are_views(triton_backend):
     layer, x = small()
     shifted = torch.empty(x.numel() + 1, device=DEVICE)[1:].view(x.shape).copy_(x)

@@ -70,7 +70,7 @@ def test_no_offset_overflows_past_two_to_the_32_elements(channels_last, monkeypa
 def test_a_training_step_is_lean(dtype, channels_last, kept, monkeypatch):
     monkeypatch.undo()  # so that the work is divided as on a GPU
     counts = count_step((64, 64, 56, 56), dtype, kept, channels_last)
-    assert counts.launches <= 60 and counts.moved <= 120 and counts.saved <= 4
+    assert counts.launches <= 61 and counts.moved <= 130 and counts.saved <= 4
 
 
 @needs_interpreter

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from seafec.ops.gpu import gather, mefe, scarf, weights
-from seafec.ops.gpu.launch import LANES, Pass
+from seafec.ops.gpu.launch import LANES, Pass, aligned
 from seafec.ops.spec import Spec, ceil_div
 from seafec.ops.torch_private import flatten_tensors
 
 #: What an absent branch leaves unset.
 ABSENT = dict.fromkeys(
-    "filters project_sums tap_sums eca_sums norm_grads strips more_strips mix_matrix reduce_matrix "  # noqa: SIM905
+    "filters project_sums tap_sums eca_sums norm_grads strips map_filters mix_matrix reduce_matrix "  # noqa: SIM905
     "fuse_sums mix_sums reduce_sums reduced_sums context_sums mixed_sums pooled_grads slices eca_parts".split()
 )
 
@@ -44,7 +44,8 @@ def _output(step: Pass, y: Tensor) -> None:
         mefe.forward(step)
     if step.span:
         scarf.forward(step)
-    parts = scarf.slices(step, step.depth) if step.span else [(slice(0, len(y)), torch.empty_like(step.mixed), {})]
+    width = step.matrix.shape[1]
+    parts = scarf.slices(step, width) if step.span else [(slice(0, len(y)), torch.empty_like(step.mixed), {})]
     for rows, both, where in parts:
         if step.pitch:
             mefe.fill(step, both[:, : step.pitch], rows)
@@ -68,7 +69,7 @@ def backward(
         step.launch(weights.collect, _weight_lanes(step))
         x_grad = _new_map(x.shape, _supported(x.dtype, x.device), x, channels_last)
         tiles = x.numel() // spec.channels, ceil_div(spec.channels, 32)
-        step.launch(gather.input_gradient, *tiles, x_grad=x_grad, CHANNELS_LAST=channels_last, LANES=LANES // 8)
+        step.launch(gather.input_gradient, *tiles, x_grad=x_grad, CHANNELS_LAST=channels_last, LANES=LANES // 4)
         return [x_grad.to(x.dtype), flat]
 
 
@@ -84,19 +85,21 @@ def _supported(dtype: torch.dtype, device: torch.device) -> torch.dtype:
 
 
 def _pitch(spec: Spec) -> int:
-    return ceil_div(spec.each * len(spec.scales), 8) * 8
+    return aligned(spec.each) * len(spec.scales)
 
 
 def _saved_shapes(spec: Spec, x: Tensor) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
     """What the backward pass reuses besides the packed weights: two maps of MEFE's, and small things."""
     batch, (height, width) = x.shape[0], map(spec.geometry.output_size, x.shape[2:])
-    shapes: dict[str, Any] = {"norms": ((sum(spec.norm_widths()), 5), torch.float32)}
+    shapes: dict[str, Any] = {}
     if spec.span:
         taps = spec.geometry.taps
         shapes["filters"] = (ceil_div(spec.channels, 32), taps, 32 * (taps + 3)), torch.float32
+        shapes["norms"] = (5, taps * spec.channels * spec.normed), torch.float32
         shapes["image_sums"] = (batch, 3 * taps * spec.channels), torch.float32
     if spec.scales:
         cells, dtype = batch * sum(spec.cells(height, width)), _supported(spec.dtype, x.device)
+        shapes["map_norms"] = (3, 5, _pitch(spec)), torch.float32
         shapes["pooled"] = (cells, spec.channels), dtype
         shapes["reduced"] = shapes["context"] = (cells, _pitch(spec)), dtype
         shapes["filtered"] = shapes["mixed"] = (batch * height * width, _pitch(spec)), dtype
@@ -120,7 +123,8 @@ def _sizes(spec: Spec, shape: torch.Size) -> dict[str, Any]:
         "SIZE": size, "taps": size * size, "TAPS": tuple(range(size * size)), "features": channels * size * size,
         "span": spec.span, "groups": spec.groups, "grouped": channels // spec.groups, "kept": int(not spec.normed),
         "SCALES": spec.scales, "GRID": spec.grid, "CELLS": tuple(range(cells)), "NINE": tuple(range(9)),
-        "each": spec.each, "pitch": _pitch(spec), "widths": widths, "norm_width": sum(widths), "eps": spec.eps,
+        "each": spec.each, "share": aligned(spec.each), "pitch": _pitch(spec), "padded": aligned(channels),
+        "widths": widths, "norm_width": sum(widths), "eps": spec.eps,
         "batched": spec.batched, "most_cells": batch * max(spec.cells(out_height, out_width), default=0),
     }  # fmt: skip
 
@@ -131,13 +135,15 @@ def _start(spec: Spec, x: Tensor, tensors: list[Tensor], saved: list[Tensor]) ->
     step = Pass(**_sizes(spec, x.shape), device=x.device, dtype=dtype, x=_as_rows(x, dtype))
     vars(step).update(_split(saved[0], packed_sizes | {"project": 0}))
     vars(step).update(zip(_saved_shapes(spec, x), saved[1:], strict=True))
-    step.depth = step.pitch + step.features * bool(spec.span)
-    step.matrix = step.new(spec.outputs, step.depth, dtype=dtype)
+    columns = step.pitch + step.features * bool(spec.span)
+    step.depth = aligned(columns)
+    step.matrix = step.new(spec.outputs, step.depth, dtype=dtype)[:, :columns]
     if spec.span:
         scarf.divide(step)
         step.project = tensors[0].float().contiguous()  # too large to pack
     if spec.scales:
         step.mix_matrix = step.new(step.pitch, step.pitch, dtype=dtype)
+        step.map_filters = step.new(2, 9, step.pitch)
         step.reduce_matrix = step.new(step.pitch, spec.channels, dtype=dtype)
     return step
 

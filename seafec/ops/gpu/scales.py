@@ -23,11 +23,17 @@ def scale_at(index, batch, out_height, out_width, SCALES: tl.constexpr, GRID: tl
 
 
 @triton.jit
-def scale_lanes(streams, pitch, each, sizes, SCALES: tl.constexpr, GRID: tl.constexpr, LANES: tl.constexpr):
-    """`lanes`, with the channel whose weights a column takes, and its scale. Padding repeats the last channel."""
-    stream, column, live = lanes(streams, pitch, LANES)
-    channel = tl.minimum(column, each * len(SCALES) - 1)
-    return stream, column, live, channel, scale_at(channel // each, sizes[0], sizes[1], sizes[2], SCALES, GRID)
+def quad_lanes(streams, columns, LANES: tl.constexpr):
+    """`lanes` for four columns each, which share one load and the work of finding it. Also their first column."""
+    stream, quad, live = lanes(streams, columns // 4, LANES)
+    return stream[:, None], 4 * quad[:, None] + tl.arange(0, 4)[None, :], live[:, None], 4 * quad[:, None]
+
+
+@triton.jit
+def scale_lanes(streams, pitch, sizes, SCALES: tl.constexpr, GRID: tl.constexpr, LANES: tl.constexpr):
+    """`quad_lanes` over the columns of all scales, with each thread's scale."""
+    stream, column, live, first = quad_lanes(streams, pitch, LANES)
+    return stream, column, live, scale_at(first // (pitch // len(SCALES)), sizes[0], sizes[1], sizes[2], SCALES, GRID)
 
 
 @triton.jit
@@ -88,24 +94,28 @@ def upsample(
     line = row // out_width
     top, own_down, blur_down = side_weights(line % out_height, out_height, high, size, CELLS, GRID, EDGES)
     left, own_across, blur_across = side_weights(row % out_width, out_width, wide, size, CELLS, GRID, EDGES)
-    corner, total = first + (line // out_height * high + top) * wide + left, tl.zeros_like(norm[0])
+    corner, total = (
+        context + at(first + (line // out_height * high + top) * wide + left, pitch, 0),
+        tl.zeros_like(norm[0]),
+    )
     for down in tl.static_range(len(CELLS)):
         for across in tl.static_range(len(CELLS)):
             weight = own_down[down] * own_across[across]
             if EDGES:
                 weight -= blur_down[down] * blur_across[across]
             inside = valid & (top + down < high) & (left + across < wide)
-            total += weight * relu(normalize(load(context + at(corner + down * wide + across, pitch, 0), inside), norm))
+            total += weight * relu(normalize(load(corner + (down * wide + across) * pitch, inside), norm))
     return total
 
 
 @triton.jit
 def load_window(pointers, first, row, valid, high, wide, pitch, RADIUS: tl.constexpr):
     """The square around a pixel of the images from row `first` on, and which of its values exist."""
-    y, x, values, masks = row // wide % high, row % wide, [], []
+    y, x, centre, values, masks = row // wide % high, row % wide, pointers + at(first + row, pitch, 0), [], []
     for down in tl.static_range(-RADIUS, RADIUS + 1):
+        line, exists = centre + down * wide * pitch, valid & (y >= -down) & (y < high - down)
         for across in tl.static_range(-RADIUS, RADIUS + 1):
-            inside = valid & (y + down >= 0) & (y + down < high) & (x + across >= 0) & (x + across < wide)
-            values += [load(pointers + at(first + row + down * wide + across, pitch, 0), inside)]
+            inside = exists & (x >= -across) & (x < wide - across)
+            values += [load(line + across * pitch, inside)]
             masks += [inside]
     return values, masks

@@ -1,22 +1,21 @@
 """SCARF's launches. Kernels write its columns, a slice at a time, and cuBLAS multiplies them."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from seafec.ops.gpu import norms
 from seafec.ops.gpu import scarf_kernels as kernels
-from seafec.ops.gpu.launch import Pass
+from seafec.ops.gpu.launch import Pass, aligned
 from seafec.ops.spec import ceil_div
 
 #: The most bytes of columns that exist at once, unless one band of rows needs more.
 SLICE_BYTES = 2**28
 #: A thread takes up to this many pixels, to repay loading its weights and writing its sums...
-RUN = 256
+RUN = 128
 #: ...but fewer where that would leave less than this many threads.
-THREADS = 2**15
+THREADS = 2**16
 
 
 def divide(step: Pass) -> None:
@@ -37,8 +36,8 @@ def forward(step: Pass) -> None:
     if step.shift is None:
         if step.batched[0]:
             step.launch(kernels.tap_moments, lanes, partial=partial)
-        norms.fold(step, partial if step.batched[0] else None, 0, 1, step.features, step.filters)
-    step.launch(kernels.feature_sums, lanes, partial=partial)
+        norms.fold(step, step.norms, partial if step.batched[0] else None, 0, 1, step.features, step.filters)
+    step.launch(kernels.feature_sums, lanes, partial=partial, columns=None, first_stream=0, first_line=0)
     torch.sum(partial.view(step.batch, step.bands, -1), 1, out=step.image_sums)
 
 
@@ -48,38 +47,34 @@ def fill(step: Pass, columns: Tensor, where: dict[str, int]) -> None:
 
 def backward(step: Pass, upstream: Tensor) -> None:
     """Leaves the gradients of the weights to `weights.collect`, and that of `x` to `input_gradient`."""
-    taps, strips = len(step.TAPS), (step.batch * step.out_height, step.width, step.SIZE, step.channels)
-    # The rows: slope, the logarithm of SCARF's weight, filters, attend, the gate's logits, beta and gamma.
-    step.partial = step.new(step.streams, taps * taps + 4 * taps + 2, step.channels)
-    step.strips = step.new(*strips, dtype=step.dtype)
-    _through_columns(step, upstream)
-
-    image_grads = step.partial[:, -3 * taps :].view(step.batch, step.bands, -1).sum(1)
+    parts, project = list(slices(step, step.features)), step.matrix[:, step.pitch :]
+    partial = step.new(step.streams, 3, step.features)
+    for rows, columns, where in parts:
+        torch.mm(upstream[rows], project, out=columns)
+        step.launch(kernels.feature_sums, where["streams"] * step.channels, columns=columns, partial=partial, **where)
     step.mean_grads, step.eca_parts = step.new(step.batch, step.features), ceil_div(step.features, 32)
-    step.eca_sums = step.new(step.span, step.eca_parts)
-    step.norm_grads = step.new(4, step.features)
+    step.eca_sums, step.norm_grads = step.new(step.span, step.eca_parts), step.new(4, step.features)
+    image_grads = partial.view(step.batch, step.bands, -1).sum(1)
     step.launch(kernels.gate_gradients, step.features, image_grads=image_grads, LANES=32)
-    step.more_strips = step.new(*strips, dtype=step.dtype)
-    everything: dict[str, Any] = {"columns": None, "first_stream": 0, "first_line": 0}
-    step.launch(kernels.tap_gradients, step.streams * step.channels, strips=step.more_strips, **everything)
-    step.tap_sums, step.partial = step.partial[:, : -3 * taps].sum(0), None
 
-
-def _through_columns(step: Pass, upstream: Tensor) -> None:
-    step.slices, step.mean_grads, step.norm_grads = len(step.cuts) - 1, None, None
-    step.project_sums = step.new(step.slices, step.outputs, step.features, dtype=step.dtype)
-    for index, (rows, columns, where) in enumerate(slices(step, step.features)):
-        torch.mm(upstream[rows], step.matrix[:, step.pitch :], out=columns)
-        step.launch(kernels.tap_gradients, where["streams"] * step.channels, columns=columns, **where)
+    # The rows: the slope, the logarithm of SCARF's weight, the filters and attend.
+    partial = step.new(step.streams, 2 + step.taps * step.taps + step.taps, step.channels)
+    step.strips = step.new(step.batch * step.out_height, step.width, step.SIZE, step.padded, dtype=step.dtype)
+    step.slices, step.project_sums = len(parts), step.new(len(parts), step.outputs, step.features, dtype=step.dtype)
+    for index, (rows, columns, where) in enumerate(reversed(parts)):
+        if index:  # the buffer still holds the last slice
+            torch.mm(upstream[rows], project, out=columns)
+        step.launch(kernels.tap_gradients, where["streams"] * step.channels, columns=columns, partial=partial, **where)
         torch.mm(upstream[rows].T, columns, out=step.project_sums[index])
+    step.tap_sums = partial.sum(0)
 
 
-def slices(step: Pass, depth: int) -> Iterator[tuple[slice, Tensor, dict[str, int]]]:
+def slices(step: Pass, width: int) -> Iterator[tuple[slice, Tensor, dict[str, int]]]:
     """Each slice's rows of the output, the one buffer cut to its size, and the kernels' arguments for it."""
     lines = [cut // step.bands * step.out_height + cut % step.bands * step.band_rows for cut in step.cuts]
     rows = [slice(lines[index] * step.out_width, line * step.out_width) for index, line in enumerate(lines[1:])]
-    buffer = step.new(max(part.stop - part.start for part in rows), depth, dtype=step.dtype)
+    buffer = step.new(max(part.stop - part.start for part in rows), aligned(width), dtype=step.dtype)
     for index, part in enumerate(rows):
         first, last = step.cuts[index : index + 2]
-        where = {"first_stream": first, "first_line": lines[index], "streams": last - first}
-        yield part, buffer[: part.stop - part.start], where
+        where = {"first_stream": first, "first_line": lines[index], "streams": last - first, "depth": aligned(width)}
+        yield part, buffer[: part.stop - part.start, :width], where

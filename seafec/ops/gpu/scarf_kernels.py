@@ -12,16 +12,37 @@ from seafec.ops.gpu.norms import add_moment, filter_slot, load_norm, normalize, 
 
 
 @triton.jit
-def load_patch(x, image, row, column, channel, valid, sizes, SIZE: tl.constexpr):
+def lines_of(x, image, row, channel, valid, sizes, SIZE: tl.constexpr):
+    """Where each input row of an output row's patches starts, and whether it exists."""
     channels, height, width, stride, padding, dilation = sizes
-    patch = []
+    lines = []
     for down in tl.static_range(SIZE):
         top = row * stride - padding + down * dilation
-        line, inside = x + at((image * height + top) * width, channels, channel), valid & (top >= 0) & (top < height)
-        for across in tl.static_range(SIZE):
+        lines += [(x + at((image * height + top) * width, channels, channel), valid & (top >= 0) & (top < height))]
+    return lines
+
+
+@triton.jit
+def fetch_patch(lines, column, sizes):
+    """In the input's dtype. A loop can fetch its next patch and widen it a turn later, to compute meanwhile."""
+    channels, _, width, stride, padding, dilation = sizes
+    patch = []
+    for down in tl.static_range(len(lines)):
+        for across in tl.static_range(len(lines)):
             left = column * stride - padding + across * dilation
-            patch += [load(line + at(left, channels, 0), inside & (left >= 0) & (left < width))]
+            inside = tl.where((left >= 0) & (left < width), lines[down][1], False)
+            patch += [tl.load(lines[down][0] + left * channels, inside, 0.0)]
     return patch
+
+
+@triton.jit
+def fetch_columns(pointers, grouped, wanted, valid, TAPS: tl.constexpr):
+    return [tl.load(pointers + tap * grouped, tl.where(wanted, valid, False), 0.0) for tap in tl.tuple(TAPS)]
+
+
+@triton.jit
+def widened(values):
+    return [value.to(tl.float32) for value in values]
 
 
 @triton.jit
@@ -56,10 +77,11 @@ def average(values):
 @triton.jit
 def attention_of(mean, attend):
     """The softmax over the taps, times their number."""
-    top = mean * attend[0]
+    least, most, mean = attend[0], attend[0], mean * 1.4426950408889634  # exp2 is one instruction, and exp five
     for tap in tl.static_range(1, len(attend)):
-        top = tl.maximum(top, mean * attend[tap])
-    scores = [tl.exp(mean * weight - top) for weight in attend]
+        least, most = tl.minimum(least, attend[tap]), tl.maximum(most, attend[tap])
+    top = tl.maximum(mean * least, mean * most)
+    scores = [tl.exp2(mean * weight - top) for weight in attend]
     scale = 1 / average(scores)
     return [score * scale for score in scores]
 
@@ -83,52 +105,83 @@ def gates_of(image_sums, eca, image, channel, channels, pixels, span, live, TAPS
     return [2 * tl.sigmoid(logit) for logit in logits]
 
 
+@triton.jit
+def columns_of(columns, line, out_width, depth, channel, grouped, TAPS: tl.constexpr):
+    """Where a channel's first tap lies, at the start of a slice's `line`."""
+    return columns + at(line * out_width, depth, channel // grouped * grouped * len(TAPS) + channel % grouped)
+
+
 @kernel
 def tap_moments(
     x, filters, partial, streams, bands, band_rows, channels, height, width, out_height, out_width, stride, padding,
     dilation, SIZE: tl.constexpr, TAPS: tl.constexpr, LANES: tl.constexpr,
 ):  # fmt: skip
     stream, channel, live = lanes(streams, channels, LANES)
-    sizes, zero = (channels, height, width, stride, padding, dilation), tl.zeros([LANES], tl.float32)
-    weights, moments = (
-        [load_filter(filters, channel, tap, TAPS)[0] for tap in tl.tuple(TAPS)],
-        [(zero, zero, zero) for _ in tl.tuple(TAPS)],
-    )
+    sizes, count = (channels, height, width, stride, padding, dilation), tl.zeros([LANES], tl.float32)
+    weights = [load_filter(filters, channel, tap, TAPS)[0] for tap in tl.tuple(TAPS)]
+    moments = [(count, count) for _ in tl.tuple(TAPS)]
     for band_row in range(band_rows):
         row = stream % bands * band_rows + band_row
         valid = live & (row < out_height)
+        lines = lines_of(x, stream // bands, row, channel, valid, sizes, SIZE)
+        ahead = fetch_patch(lines, 0, sizes)
         for column in range(out_width):
-            patch = load_patch(x, stream // bands, row, column, channel, valid, sizes, SIZE)
-            moments = [add_moment(moments[tap], dot(weights[tap], patch), valid) for tap in tl.tuple(TAPS)]
+            patch, ahead = widened(ahead), fetch_patch(lines, column + 1, sizes)
+            count += tl.where(valid, 1.0, 0.0)
+            moments = [add_moment(moments[tap], dot(weights[tap], patch), count, valid) for tap in tl.tuple(TAPS)]
     for tap in tl.static_range(len(TAPS)):
-        store_sums(partial, moments[tap], stream, 3, channels * len(TAPS), channel * len(TAPS) + tap, live)
+        sums = count, moments[tap][0], moments[tap][1]
+        store_sums(partial, sums, stream, 3, channels * len(TAPS), channel * len(TAPS) + tap, live)
 
 
 @kernel
 def feature_sums(
-    x, filters, slope, kept, partial, streams, bands, band_rows, channels, height, width, out_height,
-    out_width, stride, padding, dilation, SIZE: tl.constexpr, TAPS: tl.constexpr, LANES: tl.constexpr,
+    x, filters, slope, kept, attend, eca, image_sums, columns, partial, first_stream, first_line, streams, bands,
+    band_rows, channels, grouped, span, height, width, out_height, out_width, stride, padding, dilation, depth,
+    SIZE: tl.constexpr, TAPS: tl.constexpr, LANES: tl.constexpr,
 ):  # fmt: skip
-    """The sums of the features, for the gate, and of their derivatives by beta and gamma, for its gradient."""
+    """The sums of the features, for the gate, and of their derivatives by beta and gamma, for its gradient.
+
+    With the gradients of the `columns` as weights, they become the gradients of the gate's logits, beta and gamma.
+    """
     stream, channel, live = lanes(streams, channels, LANES)
-    sizes, leak = (channels, height, width, stride, padding, dilation), tl.load(slope) + kept
-    taps, features = (
-        [load_filter(filters, channel, tap, TAPS) for tap in tl.tuple(TAPS)],
-        [tl.zeros([LANES], tl.float32) for _ in tl.tuple(TAPS)],
-    )
-    by_beta, by_gamma = features, features
+    stream += first_stream
+    image, sizes, leak = stream // bands, (channels, height, width, stride, padding, dilation), tl.load(slope) + kept
+    taps = [load_filter(filters, channel, tap, TAPS) for tap in tl.tuple(TAPS)]
+    by_beta = [tl.zeros([LANES], tl.float32) for _ in tl.tuple(TAPS)]
+    by_gamma = by_beta
+    if columns is not None:
+        logit_weights = [tl.load(attend + channel * len(TAPS) + tap) for tap in tl.tuple(TAPS)]
     for band_row in range(band_rows):
         row = stream % bands * band_rows + band_row
         valid = live & (row < out_height)
+        lines = lines_of(x, image, row, channel, valid, sizes, SIZE)
+        ahead, above, below = fetch_patch(lines, 0, sizes), tl.where(valid, 1.0, 0.0), tl.where(valid, leak, 0.0)
+        if columns is not None:
+            pointers = columns_of(
+                columns, image * out_height + row - first_line, out_width, depth, channel, grouped, TAPS
+            )
+            grads_ahead = fetch_columns(pointers, grouped, True, valid, TAPS)
         for column in range(out_width):
-            patch = load_patch(x, stream // bands, row, column, channel, valid, sizes, SIZE)
-            raw = [dot(taps[tap][0], patch) for tap in tl.tuple(TAPS)]
-            normed = [normalize(raw[tap], taps[tap][1]) for tap in tl.tuple(TAPS)]
-            slopes = [tl.where(valid, tl.where(value > 0, 1.0, leak), 0.0) for value in normed]
-            features = [features[tap] + slopes[tap] * normed[tap] for tap in tl.tuple(TAPS)]
+            patch, ahead = widened(ahead), fetch_patch(lines, column + 1, sizes)
+            if columns is not None:
+                incoming, pointers = widened(grads_ahead), pointers + depth
+                grads_ahead = fetch_columns(pointers, grouped, column + 1 < out_width, valid, TAPS)
+            centred = [dot(tap[0], patch) - tap[1][0] for tap in taps]
+            slopes = [tl.where(centred[t] * taps[t][1][1] + taps[t][1][2] > 0, above, below) for t in tl.tuple(TAPS)]
+            if columns is not None:
+                attention = attention_of(average(patch), logit_weights)
+                slopes = [slopes[tap] * attention[tap] * incoming[tap] for tap in tl.tuple(TAPS)]
             by_beta = [by_beta[tap] + slopes[tap] for tap in tl.tuple(TAPS)]
-            by_gamma = [by_gamma[tap] + slopes[tap] * (raw[tap] - taps[tap][1][0]) for tap in tl.tuple(TAPS)]
-    store_sums(partial, features + by_beta + by_gamma, stream, 3 * len(TAPS), channels, channel, live)
+            by_gamma = [by_gamma[tap] + slopes[tap] * centred[tap] for tap in tl.tuple(TAPS)]
+    if columns is not None:
+        gates = gates_of(image_sums, eca, image, channel, channels, out_height * out_width, span, live, TAPS)
+        by_beta = [by_beta[tap] * gates[tap] for tap in tl.tuple(TAPS)]
+        by_gamma = [by_gamma[tap] * gates[tap] for tap in tl.tuple(TAPS)]
+    sums = [by_gamma[tap] * taps[tap][1][1] + by_beta[tap] * taps[tap][1][2] for tap in tl.tuple(TAPS)]
+    if columns is not None:
+        sums = [sums[tap] * (1 - gates[tap] / 2) for tap in tl.tuple(TAPS)]
+    store_sums(partial, sums + by_beta + by_gamma, stream, 3 * len(TAPS), channels, channel, live)
 
 
 @kernel
@@ -143,36 +196,38 @@ def fill_columns(
     sizes, leak = (channels, height, width, stride, padding, dilation), tl.load(slope) + kept
     gates = gates_of(image_sums, eca, image, channel, channels, out_height * out_width, span, live, TAPS)
     taps = [load_filter(filters, channel, tap, TAPS) for tap in tl.tuple(TAPS)]
+    # A gate is positive, so it may come before the activation.
+    norms = [(taps[t][1][0], taps[t][1][1] * gates[t], taps[t][1][2] * gates[t]) for t in tl.tuple(TAPS)]
     logit_weights = [tl.load(attend + channel * len(TAPS) + tap) for tap in tl.tuple(TAPS)]
-    place = channel // grouped * grouped * len(TAPS) + channel % grouped
     for band_row in range(band_rows):
         row = band * band_rows + band_row
-        valid, first_pixel = live & (row < out_height), (image * out_height + row - first_line) * out_width
+        valid = live & (row < out_height)
+        lines = lines_of(x, image, row, channel, valid, sizes, SIZE)
+        pointers = columns_of(columns, image * out_height + row - first_line, out_width, depth, channel, grouped, TAPS)
+        ahead = fetch_patch(lines, 0, sizes)
         for column in range(out_width):
-            patch = load_patch(x, image, row, column, channel, valid, sizes, SIZE)
+            patch, ahead = widened(ahead), fetch_patch(lines, column + 1, sizes)
             attention = attention_of(average(patch), logit_weights)
-            pointers = columns + at(first_pixel + column, depth, place)
             for tap in tl.static_range(len(TAPS)):
-                normed = normalize(dot(taps[tap][0], patch), taps[tap][1])
-                tl.store(pointers, attention[tap] * gates[tap] * tl.where(normed > 0, normed, normed * leak), valid)
-                pointers += grouped
+                gated = normalize(dot(taps[tap][0], patch), norms[tap])
+                tl.store(pointers + tap * grouped, attention[tap] * tl.where(gated > 0, gated, gated * leak), valid)
+            pointers += depth
 
 
 @triton.jit
-def store_strips(strips, grads, line, column, channel, valid, finished, sizes, SIZE: tl.constexpr):
+def store_strips(strips, grads, column, valid, finished, padded, sizes, SIZE: tl.constexpr):
     """Write the gradients of a patch's first `finished` columns, which no later patch of this row reads."""
-    channels, _, width, stride, padding, dilation = sizes
+    _, _, width, stride, padding, dilation = sizes
     for across in tl.static_range(SIZE):
         left = column * stride - padding + across * dilation
         if (across < finished) & (left >= 0) & (left < width):
-            pointers = strips + at(line * width + left, SIZE * channels, channel)
             for down in tl.static_range(SIZE):
-                tl.store(pointers + down * channels, grads[down * SIZE + across], valid)
+                tl.store(strips + (left * SIZE + down) * padded, grads[down * SIZE + across], valid)
 
 
 @triton.jit
-def added(sums, tap: tl.constexpr, value):
-    return sums[:tap] + [sums[tap] + value] + sums[tap + 1 :]  # noqa: RUF005
+def replaced(values, tap: tl.constexpr, value):
+    return values[:tap] + [value] + values[tap + 1 :]  # noqa: RUF005
 
 
 @triton.jit
@@ -186,99 +241,73 @@ def shifted(grads, tap: tl.constexpr, hop, SIZE: tl.constexpr):
 
 @kernel
 def tap_gradients(
-    x, filters, slope, kept, attend, eca, image_sums, columns, mean_grads, norm_grads, strips,
-    partial, first_stream, first_line, streams, bands, band_rows, channels, grouped, span, height, width, out_height,
-    out_width, stride, padding, dilation, phases, hop, taps, SIZE: tl.constexpr, TAPS: tl.constexpr,
-    LANES: tl.constexpr,
+    x, filters, slope, kept, attend, eca, image_sums, columns, mean_grads, norm_grads, strips, partial, first_stream,
+    first_line, streams, bands, band_rows, channels, padded, grouped, span, height, width, out_height, out_width,
+    stride, padding, dilation, depth, phases, hop, taps, SIZE: tl.constexpr, TAPS: tl.constexpr, LANES: tl.constexpr,
 ):  # fmt: skip
     """The gradients of the weights, into `partial`, and of `x`, summed along each row of the patch, into `strips`.
 
-    With `columns`, these are the gradients that arrive there, and the forward pass's values take their place. Without,
-    they are those through the gate's means and the batch statistics, which need sums of the first kind.
-
-    A thread takes every `phases`-th pixel of a row in turn, so that its next patch lies `hop` taps further on.
+    The forward pass's values take the place of the gradients in `columns`. A thread takes every `phases`-th pixel of a
+    row in turn, so that its next patch lies `hop` taps further on.
     """
     COUNT: tl.constexpr = len(TAPS)
     stream, channel, live = lanes(streams, channels, LANES)
     stream += first_stream
     image, zeros = stream // bands, [tl.zeros([LANES], tl.float32) for _ in tl.tuple(TAPS)]
     sizes, leak = (channels, height, width, stride, padding, dilation), tl.load(slope) + kept
-    rows = COUNT * COUNT + 4 * COUNT + 2
-    if columns is not None:
-        gates = gates_of(image_sums, eca, image, channel, channels, out_height * out_width, span, live, TAPS)
-        logit_weights = [tl.load(attend + channel * COUNT + tap) for tap in tl.tuple(TAPS)]
-        place = channel // grouped * grouped * COUNT + channel % grouped
-    else:
-        incoming = [tl.load(mean_grads + at(image, channels * COUNT, channel * COUNT + tap)) for tap in tl.tuple(TAPS)]
-        offsets = [tl.load(norm_grads + (2 * channels + channel) * COUNT + tap) for tap in tl.tuple(TAPS)]
-        slopes = [tl.load(norm_grads + (3 * channels + channel) * COUNT + tap) for tap in tl.tuple(TAPS)]
-    filter_grads, slope_grad = [zeros for _ in tl.tuple(TAPS)], zeros[0]
-    gate_grads, beta_grads, gamma_grads, attend_grads = zeros, zeros, zeros, zeros
+    gates = gates_of(image_sums, eca, image, channel, channels, out_height * out_width, span, live, TAPS)
+    logit_weights = [tl.load(attend + channel * COUNT + tap) for tap in tl.tuple(TAPS)]
+    through_means = [tl.load(mean_grads + at(image, channels * COUNT, channel * COUNT + t)) for t in tl.tuple(TAPS)]
+    offsets = [tl.load(norm_grads + (2 * channels + channel) * COUNT + tap) for tap in tl.tuple(TAPS)]
+    slopes = [tl.load(norm_grads + (3 * channels + channel) * COUNT + tap) for tap in tl.tuple(TAPS)]
+    filter_grads, attend_grads, slope_grad, blend_grad = [zeros for _ in tl.tuple(TAPS)], zeros, zeros[0], zeros[0]
 
     for band_row in range(band_rows):
         row = stream % bands * band_rows + band_row
         valid, line = live & (row < out_height), image * out_height + row
+        lines = lines_of(x, image, row, channel, valid, sizes, SIZE)
+        own_strips = strips + at(line * width, SIZE * padded, channel)
         for phase in range(tl.minimum(phases, out_width)):
+            pointers = columns_of(columns, line - first_line, out_width, depth, channel, grouped, TAPS) + phase * depth
             grads = zeros
             for column in range(phase, out_width, phases):
-                patch = load_patch(x, image, row, column, channel, valid, sizes, SIZE)
-                if columns is not None:
-                    pointers = columns + at((line - first_line) * out_width + column, channels * COUNT, place)
-                    incoming = [load(pointers + tap * grouped, valid) for tap in tl.tuple(TAPS)]
-                    attention = attention_of(average(patch), logit_weights)
-                log_grads = zeros
+                patch = widened(fetch_patch(lines, column, sizes))  # no register is left to fetch ahead
+                incoming = widened(fetch_columns(pointers, grouped, True, valid, TAPS))
+                mean, log_grads = average(patch), zeros
+                attention = attention_of(mean, logit_weights)
                 for tap in tl.static_range(COUNT):
                     # Always true. Without a branch here, the compiler loads all taps' weights at once and spills them.
                     if tap < taps:
                         weights, norm = load_filter(filters, channel, tap, TAPS)
                         centred = dot(weights, patch) - norm[0]
-                        normed, grad = centred * norm[1] + norm[2], incoming[tap]
+                        normed, factor = centred * norm[1] + norm[2], attention[tap] * gates[tap]
                         derivative = tl.where(normed > 0, 1.0, leak)
-                        if columns is not None:
-                            factor = attention[tap] * gates[tap]
-                            tl.store(pointers, factor * derivative * normed, valid)
-                            grad, pointers = grad * factor, pointers + grouped
-                            log_grads = added(log_grads, tap, grad * derivative * normed)
+                        value, grad = factor * derivative * normed, incoming[tap] * factor + through_means[tap]
+                        tl.store(pointers + tap * grouped, value, valid)
+                        log_grads = replaced(log_grads, tap, incoming[tap] * value)
                         slope_grad += tl.where(valid & (normed <= 0), grad * normed, 0.0)
-                        grad *= derivative
-                        if columns is not None:
-                            beta_grads, gamma_grads = (
-                                added(beta_grads, tap, grad),
-                                added(gamma_grads, tap, grad * centred),
-                            )
-                        else:
-                            grad -= offsets[tap] + slopes[tap] * centred
-                        grad = tl.where(valid, grad * norm[1], 0.0)
+                        grad = tl.where(
+                            valid, (grad * derivative - offsets[tap] - slopes[tap] * centred) * norm[1], 0.0
+                        )
                         own = [filter_grads[tap][source] + grad * patch[source] for source in tl.tuple(TAPS)]
                         filter_grads = [own if other == tap else filter_grads[other] for other in tl.tuple(TAPS)]
                         grads = [grads[source] + grad * weights[source] for source in tl.tuple(TAPS)]
-                if columns is not None:
-                    common, mean = average(log_grads), average(patch)
-                    logit_grads = [log_grads[tap] - attention[tap] * common for tap in tl.tuple(TAPS)]
-                    gate_grads = [gate_grads[tap] + log_grads[tap] for tap in tl.tuple(TAPS)]
-                    attend_grads = [attend_grads[tap] + logit_grads[tap] * mean for tap in tl.tuple(TAPS)]
-                    mean_grad = dot(logit_grads, logit_weights) * (1 / COUNT)
-                    grads = [value + mean_grad for value in grads]
+                common = average(log_grads)
+                logit_grads = [log_grads[tap] - attention[tap] * common for tap in tl.tuple(TAPS)]
+                attend_grads = [attend_grads[tap] + logit_grads[tap] * mean for tap in tl.tuple(TAPS)]
+                blend_grad, mean_grad = blend_grad + common * COUNT, dot(logit_grads, logit_weights) * (1 / COUNT)
+                grads = [value + mean_grad for value in grads]
                 finished = tl.where(column + phases < out_width, hop, SIZE)
-                store_strips(strips, grads, line, column, channel, valid, finished, sizes, SIZE)
+                store_strips(own_strips, grads, column, valid, finished, padded, sizes, SIZE)
                 grads = [shifted(grads, tap, hop, SIZE) for tap in tl.tuple(TAPS)]
+                pointers += phases * depth
 
-    pointers, sums = partial + at(stream, rows * channels, channel), filter_grads
-    if columns is None:
-        tl.store(pointers, load(pointers, live) + slope_grad, live)
-    else:
-        tl.store(pointers, slope_grad, live)
-        tl.store(pointers + channels, average(gate_grads) * COUNT, live)
-        sums += [
-            attend_grads,
-            [gate_grads[tap] * (1 - gates[tap] / 2) for tap in tl.tuple(TAPS)],
-            beta_grads,
-            gamma_grads,
-        ]
-    pointers += 2 * channels
+    store_sums(partial, (slope_grad, blend_grad), stream, COUNT * COUNT + COUNT + 2, channels, channel, live)
+    pointers = partial + at(stream, (COUNT * COUNT + COUNT + 2) * channels, 2 * channels + channel)
+    sums = filter_grads + [attend_grads]  # noqa: RUF005
     for _group in range(len(sums)):  # unrolled, these stores would double the time to compile
         for tap in tl.static_range(COUNT):
-            tl.store(pointers, sums[0][tap] if columns is not None else sums[0][tap] + load(pointers, live), live)
+            tl.store(pointers, sums[0][tap], live)
             pointers += channels
         sums = sums[1:] + sums[:1]
 
@@ -313,15 +342,11 @@ def gate_gradients(
         gammas += load(image_grads + first + features, valid) + grads * load(image_sums + first + features, valid)
     tl.store(eca_sums + tl.arange(0, 16) * tl.num_programs(0) + tl.program_id(0), eca_grads, tl.arange(0, 16) < span)
     if shift is None:
-        norm = load_norm(norms, tl.minimum(feature, features - 1))
+        norm = load_norm(norms, features, tl.minimum(feature, features - 1))
         beta_grad, gamma_grad = tl.sum(betas, 0), tl.sum(gammas, 0) * norm[3]
         offset, slope = through_statistics(norm, beta_grad, gamma_grad)
         found = beta_grad, gamma_grad, offset, slope
     else:
-        found = (
-            tl.sum(betas, 0),
-            tl.zeros([LANES], tl.float32),
-            tl.zeros([LANES], tl.float32),
-            tl.zeros([LANES], tl.float32),
-        )
+        zero = tl.zeros([LANES], tl.float32)
+        found = tl.sum(betas, 0), zero, zero, zero
     store_sums(norm_grads, found, tl.zeros_like(feature), 4, features, feature, live)
