@@ -35,6 +35,7 @@ test-early-yolo: $(VENV)/.everything $(VENV)/ultralytics-8.4.60
 
 $(VENV)/ultralytics-%: | $(BIN)/python
 	$(BIN)/pip install -q --no-deps --no-compile --target $@ ultralytics==$*
+	$(BIN)/pip install -q --no-compile --target $@ polars  # which later releases no longer need
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
