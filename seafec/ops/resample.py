@@ -52,7 +52,7 @@ def pool(x: Tensor, scale: int, stride: int, pooling: str) -> Tensor:
     window = scale * stride
     if window == 1:
         return x
-    if torch.jit.is_tracing() or _is_onnx_export():
+    if torch.jit.is_tracing() or _is_onnx_export() or (is_traced(x) and torch.compiler.is_exporting()):
         # OpenVINO refuses a window that is larger than the map.
         sums, shares = (F.avg_pool2d(F.pad(t, [0, window - 1] * 2), window) for t in (x, ones_like(x[:1, :1])))
         return sums / shares

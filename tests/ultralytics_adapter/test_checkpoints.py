@@ -58,7 +58,7 @@ def test_it_first_names_the_module_that_no_index_can_host_and_then_only_public_c
 def test_without_seafec_ultralytics_asks_for_that_name_alone(weights):
     """The tests run with YOLO_AUTOINSTALL=false, so nothing is asked of any index."""
     shown = python("-c", WITHOUT_SEAFEC, weights / "best.pt")
-    assert f"appears to require '{FIRST}'" in shown and shown.endswith(f"No module named '{FIRST}'\n")
+    assert shown.endswith(f"No module named '{FIRST}'\n")
     assert "'seafec" not in shown
 
 

@@ -180,8 +180,8 @@ def test_a_jpeg_that_ultralytics_would_repair_is_not_written_to(folder):
     dataset = read_dataset(folder)
     lay_out(dataset, dataset.parts, Path("clean"))
     (staged,) = Path("clean").rglob("*phone.jpg")
-    assert "restored" in verify_image(((str(staged), 0), ""))[-1]
-    assert photo.read_bytes() == original
+    verify_image(((str(staged), 0), ""))  # which in some releases writes the file again
+    assert not staged.samefile(photo) and photo.read_bytes() == original
 
 
 def test_folds_keep_the_copies_of_a_photo_together_and_leave_the_test_part_out(folder):

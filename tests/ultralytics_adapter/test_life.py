@@ -348,9 +348,7 @@ def test_tune_hands_its_trials_our_model(stock_pt, data, tmp_path):
         ("openvino", {"imgsz": 32}, 32),  # MEFE's widest window is then larger than its map
     ],
 )
-def test_exported_boxes_match(trained_pt, data, form, options, size, monkeypatch, request):
-    if form != "onnx":
-        request.getfixturevalue("torchscript")
+def test_exported_boxes_match(trained_pt, data, form, options, size, monkeypatch):
     if form == "openvino":  # left alone, it picks bf16 where the CPU has it
         core = pytest.importorskip("openvino").Core
         compile_model = core.compile_model

@@ -35,8 +35,15 @@ def ours(**options):
     return table("SEAFEC", "C2f_SEAFEC", "C3k2_SEAFEC", **options)
 
 
+class WithoutAnchors(yaml.SafeDumper):
+    """Ultralytics refuses them."""
+
+    def ignore_aliases(self, data):
+        return True
+
+
 def write_yaml(path, content):
-    Path(path).write_text(yaml.safe_dump(content))
+    Path(path).write_text(yaml.dump(content, Dumper=WithoutAnchors))
     return str(path)
 
 

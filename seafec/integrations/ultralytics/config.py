@@ -77,7 +77,8 @@ def _format(table: Table, name: str) -> str:
         lines += [f"  {scale}: {_flow(sizes)}" for scale, sizes in table["scales"].items()]
     for index, row in enumerate(rows(table)):
         lines += {0: ["", "backbone:"], len(table["backbone"]): ["", "head:"]}.get(index, [])
-        lines.append(f"  - {_flow(row)} # {index}")
+        text = re.sub(r"\bnull\b", "None", _flow(row))  # as in the stock files, whichever way this release read them
+        lines.append(f"  - {text} # {index}")
     return "\n".join(lines) + "\n"
 
 
